@@ -1,0 +1,1 @@
+"""The waiting: asyncio without sockets. Upstreams are seen through `attempt.Endpoint`."""

@@ -1,0 +1,279 @@
+"""A policy file after loading: plain, immutable, comparable values, with every default.
+
+Times are seconds and sizes are bytes. `None` means that a thing is off. Methods are upper case.
+Header names that are looked up are lower case; those that are sent keep the case they were given.
+"""
+
+import re
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from typing import Literal
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+ANY_VALUE = "*"
+DEFAULT_NAME = "default"  # of the top-level upstream, and of the route that takes the rest
+
+Field = tuple[bytes, bytes]
+Pairs = tuple[tuple[str, str], ...]
+Jitter = Literal["full", "equal", "decorrelated", "additive", "none"]
+ErrorKind = Literal["connect", "reset", "timeout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """A TCP host and port, or a Unix socket. An IPv6 host has no brackets."""
+
+    host: str = ""
+    port: int = 0
+    socket_path: str | None = None
+
+    def __str__(self) -> str:
+        if self.socket_path:
+            return f"unix:{self.socket_path}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Url:
+    address: Address
+    secure: bool = False
+    base_path: str = ""  # empty, or with a leading slash and no trailing one
+
+    @property
+    def authority(self) -> str:
+        """The upstream's own name, as a Host header spells it."""
+        if self.address.socket_path:
+            return "localhost"
+        return str(self.address).removesuffix(":443" if self.secure else ":80")
+
+    @property
+    def nearby(self) -> bool:
+        if self.secure:
+            return False
+        try:
+            return ip_address(self.address.host).is_private
+        except ValueError:
+            return "." not in self.address.host
+
+    def __str__(self) -> str:
+        if self.address.socket_path:
+            return str(self.address)
+        return f"{'https' if self.secure else 'http'}://{self.authority}{self.base_path}"
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    server_name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Upstream:
+    name: str
+    urls: tuple[Url, ...]
+    host_header: str = "auto"  # auto, preserve, rewrite or a literal name
+    forwarded_headers: bool | None = None  # None is auto
+    set_headers: tuple[Field, ...] = field(default=(), repr=False)
+    remove_headers: frozenset[str] = frozenset()
+    rewrite_urls: bool = False
+    tls: Tls = Tls()
+    max_connections: int = 4096
+    pool_idle: float | None = 30
+    max_connection_age: float | None = 300
+
+
+@dataclass(frozen=True, slots=True)
+class HeaderWait:
+    """A wait that the response states in a header of its own."""
+
+    header: str
+    format: Literal["seconds", "milliseconds", "epoch", "date", "duration"] = "seconds"
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """One entry of `when` or `unless`. All given parts must hold."""
+
+    statuses: frozenset[int] | None = None
+    headers: Pairs = ()
+    body: re.Pattern[str] | None = None
+    wait: float | HeaderWait | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    max_retries: int = 5
+    statuses: frozenset[int] = frozenset({408, 429, 502, 503, 504})
+    errors: frozenset[ErrorKind] = frozenset({"connect", "reset", "timeout"})
+    idempotent_methods: frozenset[str] = frozenset(
+        {"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PUT", "DELETE"}
+    )
+    idempotency_key: Literal["ignore", "trust", "require", "generate"] = "ignore"
+    unprocessed_statuses: frozenset[int] = frozenset()
+    max_retry_after: float = 30
+    when: tuple[Condition, ...] = ()
+    unless: tuple[Condition, ...] = ()
+    give_up_headers: tuple[Field, ...] = ()
+
+
+# `retry: off`. Failures are still recognised, for the breaker, the fallback and the log.
+NO_RETRY = Retry(max_retries=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Backoff:
+    base: float = 0.1
+    factor: float = 2
+    max: float = 30
+    jitter: Jitter = "full"
+
+
+@dataclass(frozen=True, slots=True)
+class Timeout:
+    connect: float | None = 2
+    attempt: float | None = None
+    total: float | None = None
+    idle: float | None = 900
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    ratio: float = 0.2
+    min_per_second: float = 2
+    burst: int = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    failures: int = 10
+    max_wait: float = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Bulkhead:
+    max_in_flight: int = 100
+    max_waiting: int = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Hedge:
+    after: float | None = None  # a fixed time; without one, `percentile` applies
+    percentile: float = 95
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimit:
+    per_second: float | None = None  # None is adaptive
+
+
+@dataclass(frozen=True, slots=True)
+class StaleFallback:
+    max_age: float
+
+
+@dataclass(frozen=True, slots=True)
+class UpstreamFallback:
+    upstream: str
+
+
+@dataclass(frozen=True, slots=True)
+class FixedFallback:
+    status: int = 200
+    headers: tuple[Field, ...] = ()
+    body: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    lifetime: float = 86400  # the key `for`
+    backoff: Backoff = Backoff(base=1, max=3600)
+    concurrency: int = 16
+    sign_with: bytes | None = field(default=None, repr=False)  # the decoded signing key
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What `defaults` holds, merged with a route's own keys."""
+
+    retry: Retry = Retry()
+    backoff: Backoff = Backoff()
+    timeout: Timeout = Timeout()
+    budget: Budget | None = Budget()
+    breaker: Breaker | None = Breaker()
+    bulkhead: Bulkhead | None = None
+    hedge: Hedge | None = None
+    rate_limit: RateLimit | None = None
+    fallback: StaleFallback | UpstreamFallback | FixedFallback | None = None
+    deliver: Deliver | None = None
+    proxy_status: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    prefix: str | None = None
+    path: str | None = None
+    regex: re.Pattern[str] | None = None
+    methods: frozenset[str] | None = None
+    host: str | None = None
+    headers: Pairs = ()
+    query: Pairs = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    upstream: str = DEFAULT_NAME
+    match: Match = Match()
+    policy: Policy = Policy()
+    strip_prefix: bool = False
+    passthrough: bool = False  # then `policy` has only its timeouts and `proxy_status` left on
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    header_size: int = 64 * KIB
+    replay_body: int = 64 * MIB
+    buffer_memory: int = 64 * MIB
+    buffer_disk: int = GIB
+    waiting: int = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    format: Literal["auto", "json", "text"] = "auto"
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    requests: Literal["notable", "all", "off"] = "notable"
+
+
+@dataclass(frozen=True, slots=True)
+class Shutdown:
+    delay: float = 0
+    grace: float = 25
+
+
+@dataclass(frozen=True, slots=True)
+class Deliveries:
+    store: str | None = None
+    keep: float = 7 * 86400
+    max_size: int = GIB
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    upstreams: tuple[Upstream, ...]
+    routes: tuple[Route, ...]  # names are unique; with a top-level upstream, the last takes the rest
+    listen: Address = Address("127.0.0.1", 8080)
+    admin: Address | None = Address("127.0.0.1", 9901)
+    trusted_proxies: tuple[IPv4Network | IPv6Network, ...] = (
+        ip_network("127.0.0.0/8"),
+        ip_network("::1"),
+    )
+    limits: Limits = Limits()
+    log: Log = Log()
+    shutdown: Shutdown = Shutdown()
+    deliveries: Deliveries = Deliveries()
