@@ -1,0 +1,92 @@
+"""Whether an attempt failed, and if so whether the failure is transient."""
+
+from collections.abc import Callable, Container
+
+from proxy.policy import signals
+from proxy.policy.outcome import Failure, Fault, Reach, Stop
+from proxy.policy.settings import ANY_VALUE, Condition, HeaderWait, Retry
+from proxy.policy.signals import Lookup
+
+_FINAL_FAULTS = {
+    Fault.DEADLINE: Stop.DEADLINE,
+    Fault.EXHAUSTED: Stop.OVERLOADED,
+    Fault.CALLER_STALLED: Stop.REFUSED,
+    Fault.BAD_BODY: Stop.REFUSED,
+}
+
+
+def suspect_statuses(retry: Retry) -> Container[int]:
+    """A response with any other status is accepted without a closer look."""
+    statuses = retry.statuses | retry.unprocessed_statuses
+    for condition in retry.when:
+        if condition.statuses is None:
+            return range(200, 1000)
+        statuses |= condition.statuses
+    return statuses if retry.idempotency_key == "ignore" else statuses | {409}
+
+
+def needs_body(retry: Retry, status: int, headers: Lookup) -> bool:
+    conditions = retry.when + retry.unless
+    return any(each.body and _head_matches(each, status, headers) for each in conditions)
+
+
+def classify_fault(retry: Retry, fault: Fault, sent: bool) -> Failure:
+    final = None if fault.kind in retry.errors else _FINAL_FAULTS.get(fault, Stop.NOT_TRANSIENT)
+    return Failure(Reach.UNKNOWN if sent else Reach.UNSENT, fault, final=final)
+
+
+def classify_response(
+    retry: Retry,
+    status: int,
+    headers: Lookup,
+    text: Callable[[], str | None],
+    *,
+    keyed_resend: bool,
+    wall_time: float,
+) -> Failure | None:
+    """None accepts the response. `text` gives the body, or None if it is not all here."""
+
+    def holds(condition: Condition) -> bool:
+        if not _head_matches(condition, status, headers):
+            return False
+        if condition.body is None:
+            return True
+        return (body := text()) is not None and condition.body.search(body) is not None
+
+    matched = [condition for condition in retry.when if holds(condition)]
+    unprocessed = status in retry.unprocessed_statuses
+    # A 409 to a resent key means that the first copy is still running.
+    if not (matched or unprocessed or status in retry.statuses or (keyed_resend and status == 409)):
+        return None
+
+    failure = Failure(Reach.UNPROCESSED if unprocessed else Reach.ANSWERED, status=status)
+    inner = signals.inner_proxies(headers)
+    if "outcome=unknown" in inner:
+        failure.reach = Reach.UNKNOWN
+    if any(map(holds, retry.unless)):
+        failure.final = Stop.NOT_TRANSIENT
+    elif signals.has_given_up(inner):
+        failure.final = Stop.CHAIN
+    failure.floor = _floor(matched, headers, wall_time)
+    return failure
+
+
+def _head_matches(condition: Condition, status: int, headers: Lookup) -> bool:
+    if condition.statuses is not None and status not in condition.statuses:
+        return False
+    return all(
+        headers(name) if wanted == ANY_VALUE else wanted in headers(name)
+        for name, wanted in condition.headers
+    )
+
+
+def _floor(matched: list[Condition], headers: Lookup, wall_time: float) -> float:
+    floor = signals.retry_after(headers, wall_time)
+    for condition in matched:
+        if floor is not None:
+            break
+        wait = condition.wait
+        floor = (
+            signals.stated_wait(wait, headers, wall_time) if isinstance(wait, HeaderWait) else wait
+        )
+    return floor or 0

@@ -1,0 +1,96 @@
+"""The fixed vocabulary for how an attempt failed and why retrying stopped."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+from proxy.policy.settings import ErrorKind
+
+
+class Stop(StrEnum):
+    """Why a request got no further attempt. Shared by `Proxy-Status`, logs and metrics."""
+
+    RETRIES = auto()  # all of max_retries were used
+    DISABLED = auto()  # the route or the caller allows no retries
+    BUDGET = auto()
+    BREAKER = auto()
+    DEADLINE = auto()  # timeout.total
+    RETRY_AFTER = auto()  # the upstream asked for a wait beyond max_retry_after
+    NOT_REPEATABLE = auto()
+    NOT_TRANSIENT = auto()
+    BODY = auto()  # the request body was not kept
+    CHAIN = auto()  # a retry-proxy further in has given up
+    OVERLOADED = auto()  # one of our own queues or resources is full
+    RATE_LIMIT = auto()
+    CALLER_LEFT = auto()
+    BROKEN_OFF = auto()  # the caller has part of a response that could not be completed
+    REFUSED = auto()  # the request is at fault
+
+
+class Fault(Enum):
+    """An attempt that brought no response. `label` is the error type from RFC 9209."""
+
+    REFUSED = "connection_refused", "connect", 502, "The upstream accepted no connection."
+    UNROUTABLE = "destination_ip_unroutable", "connect", 502, "The upstream cannot be reached."
+    DNS = "dns_error", "connect", 502, "The upstream's name could not be resolved."
+    CONNECT_TIMEOUT = "connection_timeout", "connect", 504, "Connecting to the upstream timed out."
+    TLS = "tls_protocol_error", "connect", 502, "TLS with the upstream could not be set up."
+    CERTIFICATE = "tls_certificate_error", None, 502, "The upstream's certificate is not trusted."
+    RESET = "connection_terminated", "reset", 502, "The upstream closed without answering."
+    CUT_SHORT = "http_response_incomplete", "reset", 502, "The upstream's response broke off."
+    TIMEOUT = "http_response_timeout", "timeout", 504, "No answer came within timeout.attempt."
+    STALLED = "connection_write_timeout", "timeout", 504, "The upstream stopped reading the body."
+    DEADLINE = "http_response_timeout", None, 504, "No answer came within timeout.total."
+    IDLE = "connection_read_timeout", None, 504, "The upstream was silent for timeout.idle."
+    MALFORMED = "http_protocol_error", None, 502, "The upstream's response is not valid HTTP/1."
+    HEAD_TOO_LARGE = (
+        "http_response_header_section_size",
+        None,
+        502,
+        "The upstream's response head is larger than limits.header_size.",
+    )
+    EXHAUSTED = "proxy_internal_error", None, 503, "The proxy is out of files, ports or disk."
+    CALLER_STALLED = "http_request_error", None, 408, "The request body stopped arriving."
+    BAD_BODY = "http_request_error", None, 400, "The request body is malformed or incomplete."
+
+    def __init__(self, label: str, kind: ErrorKind | None, status: int, detail: str) -> None:
+        self.label = label
+        self.kind = kind  # its name in `retry.errors`; None is never retried
+        self.status = status
+        self.detail = detail
+
+
+class Reach(Enum):
+    """How far a failed attempt got, which decides whether a write may have run."""
+
+    UNSENT = auto()
+    UNPROCESSED = auto()  # answered with one of unprocessed_statuses
+    ANSWERED = auto()
+    UNKNOWN = auto()  # sent, and no whole answer came
+
+
+@dataclass(slots=True)
+class Failure:
+    reach: Reach
+    fault: Fault | None = None
+    status: int = 0  # where there was a response
+    final: Stop | None = None  # why it is not transient
+    floor: float = 0  # the wait that the upstream asked for
+
+    @property
+    def cause(self) -> str:
+        return self.fault.name.lower() if self.fault else str(self.status)
+
+    @property
+    def unreachable(self) -> bool:
+        return self.fault is not None and self.fault.kind == "connect"
+
+    @property
+    def timed_out(self) -> bool:
+        return self.fault is not None and self.fault.kind == "timeout"
+
+    @property
+    def blames_upstream(self) -> bool:
+        """Whether it says that the upstream, though reachable, is unwell."""
+        if self.final or self.unreachable:
+            return False
+        return self.fault is not None or self.status >= 500

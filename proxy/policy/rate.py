@@ -1,0 +1,81 @@
+"""When the next attempt may go, at a fixed rate or at one learnt from 429s."""
+
+from collections import deque
+
+# Timers are coarse, so a turn that was missed by this much is made up for.
+SLACK = 0.02
+
+CUT = 0.85
+GROWTH = 1.01
+DOUBLES_IN = 30.0  # without a 429, so that a low rate recovers in time
+LEAST_RATE = 0.05
+# A 429 adds one to the evidence and any other answer takes STRAY_SHARE from it. Below about that
+# share of answers, 429s never add up to a limit.
+STRAY_SHARE = 0.1
+ENOUGH_EVIDENCE = 5.0
+
+
+class Rate:
+    def __init__(self, per_second: float | None) -> None:
+        self.per_second = per_second  # None while there is no limit
+        self.next_turn = float("-inf")
+
+    def take(self, now: float) -> bool:
+        if self.per_second is None:
+            return True
+        if now < self.next_turn - 1e-9:
+            return False
+        late = now - self.next_turn > SLACK
+        self.next_turn = (now if late else self.next_turn) + 1 / self.per_second
+        return True
+
+    def least_wait(self, ahead: int, now: float) -> float:
+        """For a caller that has this many ahead of it."""
+        return self.next_turn - now + ahead / self.per_second if self.per_second else 0.0
+
+    def answered(self, refused: bool, sent: float, now: float) -> None:
+        """A fixed rate learns nothing."""
+
+
+class AdaptiveRate(Rate):
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._sent: deque[float] = deque(maxlen=64)
+        self._evidence = 0.0
+        self._cut_at = float("-inf")
+        self._grown_at = 0.0
+        self._may_cut = True
+
+    def take(self, now: float) -> bool:
+        taken = super().take(now)
+        if taken:
+            self._sent.append(now)
+        return taken
+
+    def least_wait(self, ahead: int, now: float) -> float:
+        return super().least_wait(0, now)  # the rate may yet grow
+
+    def answered(self, refused: bool, sent: float, now: float) -> None:
+        step = 1 if refused else -STRAY_SHARE
+        self._evidence = min(2 * ENOUGH_EVIDENCE, max(0, self._evidence + step))
+        if not refused:
+            self._may_cut |= sent >= self._cut_at
+            self._grow(now)
+        elif self._may_cut and (self.per_second or self._evidence >= ENOUGH_EVIDENCE):
+            sending = self._sending(now)
+            self.per_second = max(LEAST_RATE, CUT * min(sending, self.per_second or sending))
+            self._cut_at = self._grown_at = now
+            self._may_cut = False
+
+    def _grow(self, now: float) -> None:
+        if self.per_second is None:
+            return
+        self.per_second *= GROWTH * 2 ** min(1, (now - self._grown_at) / DOUBLES_IN)
+        self._grown_at = now
+        if not self._evidence and self.per_second > 2 * self._sending(now):
+            self.per_second = None
+
+    def _sending(self, now: float) -> float:
+        """The rate of late, or over the last second if a burst makes that higher."""
+        overall = len(self._sent) / max(0.1, now - self._sent[0])
+        return max(overall, sum(now - each < 1 for each in self._sent))

@@ -1,0 +1,137 @@
+"""The verdict on a failed attempt: wait so long and try again, or stop for this reason."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from proxy.policy import backoff
+from proxy.policy.budget import Budget
+from proxy.policy.outcome import Failure, Reach, Stop
+from proxy.policy.settings import Policy, Retry
+
+READS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
+CONDITIONS = ("if-match", "if-none-match", "if-unmodified-since")
+
+_GATEWAY_LOST_TRACK = (502, 504)
+_SAYS_NOT_RUN = (408, 409, 429)
+
+
+@dataclass(slots=True)
+class Traits:
+    """What a request's head says about sending it twice."""
+
+    write: bool
+    idempotent: bool
+    keyed: bool  # it has an Idempotency-Key that the route trusts
+    conditional: bool  # a write whose second copy could fail because the first one worked
+
+    @classmethod
+    def of(cls, retry: Retry, method: str, headers: Mapping[str, str]) -> "Traits":
+        write = method not in READS
+        return cls(
+            write=write,
+            idempotent=method in retry.idempotent_methods,
+            keyed=retry.idempotency_key != "ignore" and has_key(headers),
+            conditional=write and any(name in headers for name in CONDITIONS),
+        )
+
+    @property
+    def repeatable(self) -> bool:
+        return self.idempotent or self.keyed
+
+
+def has_key(headers: Mapping[str, str]) -> bool:
+    return headers.get("idempotency-key", "") not in ("", '""')
+
+
+def lacks_key(retry: Retry, method: str, headers: Mapping[str, str]) -> bool:
+    """Whether this is a write that only a key could make repeatable."""
+    return not (method in READS or method in retry.idempotent_methods or has_key(headers))
+
+
+@dataclass(slots=True)
+class Ledger:
+    """What has happened to one request so far. A request that just works never gets one."""
+
+    traits: Traits
+    max_retries: int
+    retries: int = 0  # hedges and resumes included
+    tokens: int = 0  # taken from the budget
+    last_backoff: float | None = None
+    told_to_wait: float = 0  # counts towards max_retry_after
+    may_have_run: bool = False
+    in_doubt: bool = False  # a write was sent, and nobody heard how it ended
+    server_error: bool = False  # a 5xx that does not promise that nothing ran
+
+    def record(self, failure: Failure) -> None:
+        if failure.reach in (Reach.UNSENT, Reach.UNPROCESSED):
+            return
+        self.may_have_run = True
+        self.in_doubt |= self.traits.write and failure.reach is Reach.UNKNOWN
+        self.server_error |= failure.status >= 500
+
+    def return_tokens(self) -> int:
+        tokens, self.tokens = self.tokens, 0
+        return tokens
+
+    def may_resend(self, failure: Failure) -> bool:
+        if not self.may_have_run:
+            return True
+        if self.traits.conditional and (self.in_doubt or failure.status in _GATEWAY_LOST_TRACK):
+            return False
+        return self.traits.repeatable
+
+    def would_deny_a_write(self, retry: Retry, status: int) -> bool:
+        """Whether this status would tell the caller that a write did not run, when it may have."""
+        traits = self.traits
+        unsure = self.in_doubt or (self.server_error and traits.write and not traits.idempotent)
+        return unsure and (status in _SAYS_NOT_RUN or status in retry.unprocessed_statuses)
+
+
+@dataclass(slots=True)
+class Circumstances:
+    """What the verdict needs to know beyond the ledger."""
+
+    now: float
+    draw: float
+    time_left: float = float("inf")
+    body_whole: bool = True
+    caller_left: bool = False
+    breaker_holds: bool = False  # a caller that cannot connect would be held
+    breaker_spent: bool = False  # it has been open for max_wait
+    room_to_wait: bool = True
+
+
+def decide(
+    policy: Policy, ledger: Ledger, failure: Failure, budget: Budget | None, facts: Circumstances
+) -> Stop | float:
+    """Why to stop, or else the seconds to wait, with the retry entered in ledger and budget."""
+    if failure.final:
+        return failure.final
+    if facts.caller_left:
+        return Stop.CALLER_LEFT
+    if not ledger.may_resend(failure):
+        return Stop.NOT_REPEATABLE
+    if not facts.body_whole:
+        return Stop.BODY
+    if failure.unreachable and facts.breaker_holds:
+        return 0.0  # the breaker does the waiting, and the upstream has seen nothing
+    if ledger.retries >= ledger.max_retries:
+        return Stop.RETRIES if ledger.max_retries else Stop.DISABLED
+    if facts.breaker_spent:
+        return Stop.BREAKER
+    if ledger.told_to_wait + failure.floor > policy.retry.max_retry_after:
+        return Stop.RETRY_AFTER
+    pause = backoff.delay(policy.backoff, ledger.retries, ledger.last_backoff, facts.draw)
+    if failure.floor + pause >= facts.time_left:
+        return Stop.DEADLINE
+    if not facts.room_to_wait:
+        return Stop.OVERLOADED
+    paced = failure.status == 429 and policy.rate_limit is not None
+    if budget is not None and not paced:
+        if not budget.take(facts.now):
+            return Stop.BUDGET
+        ledger.tokens += 1
+    ledger.retries += 1
+    ledger.last_backoff = pause
+    ledger.told_to_wait += failure.floor
+    return failure.floor + pause
