@@ -1,0 +1,158 @@
+"""One try at the upstream, and the interface through which the engine sees upstreams."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from proxy.engine.message import Request, Response
+from proxy.policy.outcome import Failure, Fault
+from proxy.policy.settings import Field, Timeout
+
+if TYPE_CHECKING:
+    from proxy.engine.circuit import Ticket
+    from proxy.engine.upstream import Server
+
+
+class Endpoint(Protocol):
+    """One upstream address."""
+
+    nearby: bool
+
+    @property
+    def connections(self) -> tuple[int, int]:
+        """How many are open, and how many of those are idle."""
+
+    def send(self, attempt: "Attempt") -> None:
+        """Start the attempt and return; report on it later, through its methods.
+
+        Set `attempt.sent` with the first byte, call `written` after the last, and end with
+        `answer` or `fail`. Set `attempt.abort` for as long as there is something to stop.
+        """
+
+    async def probe(self) -> Fault | None:
+        """Open a connection and close it again. None means that it worked."""
+
+    def retire(self) -> None:
+        """Keep no more connections for reuse."""
+
+
+class Permit(Protocol):
+    def free(self) -> None: ...
+
+
+class Deadline:
+    """`timeout.total`. It starts afresh while the caller is uploading, as that is not our time."""
+
+    def __init__(self, request: Request, started: float, seconds: float) -> None:
+        self._body = request.body
+        self._started = started
+        self._seconds = seconds
+
+    @property
+    def at(self) -> float:
+        uploaded = self._body.progressed_at if self._body else self._started
+        return max(self._started, uploaded) + self._seconds
+
+
+class Attempt:
+    fields: Sequence[Field] = ()  # replace the request's fields of the same names
+    cautious = False  # it cannot be repeated, so it must not risk a stale connection
+    retry = 0  # how many retries this makes; a connect that the breaker held makes none
+    hedge = False
+    delay = 0.0  # the backoff before it
+    ticket: "Ticket | None" = None
+    abort: Callable[[], object] | None = None
+
+    sent = False
+    written_at: float | None = None
+    ended_at: float | None = None  # when the response's head or the fault came, or it was dropped
+    response: Response | None = None
+    fault: Fault | None = None
+    failure: Failure | None = None
+
+    _timer: asyncio.TimerHandle | None = None
+    _deadline_timer: asyncio.TimerHandle | None = None
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        request: Request,
+        timeout: Timeout,
+        server: "Server",
+        permits: tuple[Permit, ...],
+    ) -> None:
+        self._loop = loop
+        self.request = request
+        self.timeout = timeout
+        self.server = server
+        self._permits = permits
+        self.started_at = loop.time()
+        self.waiter: asyncio.Future[None] = loop.create_future()
+
+    def written(self) -> None:
+        self.written_at = self._loop.time()
+        if self.timeout.attempt:
+            self._restart_timer(Fault.TIMEOUT)
+
+    def blocked(self) -> None:
+        """The upstream is not taking the body. That gets as long as an answer does."""
+        self._restart_timer(Fault.STALLED)
+
+    def unblocked(self) -> None:
+        self._restart_timer(None)
+
+    def answer(self, response: Response) -> None:
+        if self.ended_at is None:
+            self.response = response
+            self._end()
+
+    def fail(self, fault: Fault) -> None:
+        if self.ended_at is None:
+            self.fault = fault
+            self._end()
+            self._abort()
+
+    def broke_off(self, fault: Fault) -> None:
+        """The response's head came, but not all of its body."""
+        self.response, self.fault = None, fault
+        self._abort()
+
+    def watch(self, deadline: Deadline) -> None:
+        left = deadline.at - self._loop.time()
+        if left > 1e-6:
+            self._deadline_timer = self._loop.call_later(max(left, 0.001), self.watch, deadline)
+        else:
+            body = self.request.body
+            self.fail(Fault.CALLER_STALLED if body and body.starved else Fault.DEADLINE)
+
+    def close(self) -> None:
+        """Frees all that it holds, at any stage. It may be called again."""
+        if self.ended_at is None:
+            self._end()
+        if self.abort is not None:
+            self._abort()
+        permits, self._permits = self._permits, ()
+        for permit in permits:
+            permit.free()
+
+    def _abort(self) -> None:
+        abort, self.abort = self.abort, None
+        if abort is not None:
+            abort()
+
+    def _end(self) -> None:
+        self.ended_at = self._loop.time()
+        if self._timer is not None:
+            self._restart_timer(None)
+        if self._deadline_timer is not None:
+            self._deadline_timer.cancel()
+            self._deadline_timer = None
+        if not self.waiter.done():
+            self.waiter.set_result(None)
+
+    def _restart_timer(self, fault: Fault | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if fault and self.timeout.attempt and self.ended_at is None:
+            self._timer = self._loop.call_later(self.timeout.attempt, self.fail, fault)

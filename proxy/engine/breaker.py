@@ -1,0 +1,263 @@
+"""A route's breaker: it holds callers while something is failing, and probes for the recovery.
+
+`policy.streaks` says which path prefixes are open, and `Upstream` whether any address is up. Each
+has a `Circuit` with its own callers. One timer drives them all, and no step waits for a probe to
+end, so the breaker cannot stick.
+"""
+
+import asyncio
+import logging
+from random import Random
+from typing import TYPE_CHECKING
+
+from proxy.engine.attempt import Attempt
+from proxy.engine.circuit import Circuit, Line
+from proxy.engine.upstream import Upstream
+from proxy.policy import settings
+from proxy.policy.outcome import Stop
+from proxy.policy.streaks import Streaks, prefixes
+
+if TYPE_CHECKING:
+    from proxy.engine.exchange import Exchange
+
+log = logging.getLogger(__name__)
+
+ADDRESS = "address"  # the key of that circuit; no path prefix is spelt so
+TICK = 0.025
+IDLE_TICK = 1.0
+GRACE = 0.45  # past max_wait, long enough for one more probe
+PROBE_SOONEST, PROBE_LATEST = 0.1, 0.25
+
+
+def outlasting(slowest_failure: float) -> float:
+    return 0.05 + 3 * slowest_failure
+
+
+class Breaker:
+    def __init__(
+        self,
+        route_name: str,
+        breaker: settings.Breaker,
+        upstream: Upstream,
+        random: Random,
+    ) -> None:
+        self.settings = breaker
+        self.attempt_timeout: float | None = None
+        self.circuits: dict[str, Circuit] = {}
+        self.streaks = Streaks(breaker.failures)
+        self.openings = 0
+        self._route_name = route_name
+        self._upstream = upstream
+        self._random = random
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._ticks_at = 0.0
+        self._next_probe = 0.0
+
+    @property
+    def state(self) -> str:
+        if self._upstream.down_since is not None or self.streaks.open:
+            return "open"
+        return "releasing" if self.circuits else "closed"
+
+    def circuit_for(self, exchange: "Exchange") -> Circuit | None:
+        """The one that holds this request, or else the one that is releasing its kind."""
+        if self._upstream.down_since is not None and exchange.route.waits_for_address:
+            self._upstream.on_recovery[self._address_up] = None
+            return self._open(ADDRESS, self._upstream.down_since)
+        keys = (*prefixes(exchange.request.path), ADDRESS)
+        found = [self.circuits[key] for key in keys if key in self.circuits]
+        return next((each for each in found if each.open), found[0] if found else None)
+
+    def spent(self, exchange: "Exchange") -> bool:
+        circuit = self.circuit_for(exchange) if self.circuits else None
+        if circuit is None or not circuit.open:
+            return False
+        return self._loop.time() >= circuit.opened_at + self.settings.max_wait
+
+    def patience_left(self, exchange: "Exchange") -> float:
+        """One request is held for no more than max_wait, however often the breaker opens."""
+        if exchange.first_held is None:
+            exchange.first_held = self._loop.time()
+        return exchange.first_held + self.settings.max_wait - self._loop.time()
+
+    async def wait(self, exchange: "Exchange") -> Stop | None:
+        while (circuit := self.circuit_for(exchange)) is not None:
+            if exchange.ticket is not None and exchange.ticket.circuit is circuit:
+                break
+            if exchange.ticket is not None and not circuit.open:
+                break
+            exchange.free_permits()
+            if self._try_admit(circuit, exchange):
+                break
+            stop = await self._hold(circuit, exchange)
+            if stop is Stop.BREAKER and not circuit.open and circuit.release:
+                # Its time ran out in the release, and the upstream may as well have the say.
+                return Stop.OVERLOADED if circuit.release.congested(self._loop.time()) else None
+            if stop:
+                return stop
+        return None
+
+    def bars(self, exchange: "Exchange") -> bool:
+        """Whether it has opened against a request that has already passed `wait`."""
+        circuit = self.circuit_for(exchange)
+        if circuit is None or not circuit.open:
+            return False
+        return exchange.ticket not in circuit.probes
+
+    def report(self, exchange: "Exchange", attempt: Attempt) -> None:
+        failure, ticket, now = attempt.failure, attempt.ticket, self._loop.time()
+        sent, path = attempt.started_at, prefixes(exchange.request.path)
+        failed = failure is not None and failure.blames_upstream
+        succeeded = attempt.response is not None and not failed
+        if ticket is not None:
+            ticket.settle()
+        if failure is not None and failed:
+            first, exchange.counted = not exchange.counted, True
+            self.streaks.failed(path, sent, now, first=first, timed_out=failure.timed_out)
+        elif succeeded:
+            self.streaks.succeeded(path, sent, now)
+        if not self.circuits and not self.streaks.open:
+            return
+        self._follow_streaks(path)
+        if ticket is not None:
+            release = ticket.circuit.release
+            if succeeded and release:
+                ticket.circuit.proven = not ticket.circuit.open
+                release.succeeded(now - sent, now)
+            elif failed and ticket.release:
+                ticket.release.failed(sent, ticket.level, now)
+            ticket.circuit.let_through()
+
+    def _try_admit(self, circuit: Circuit, exchange: "Exchange") -> bool:
+        if not circuit.open:
+            return circuit.try_admit_newcomer(exchange)
+        # Where callers are not held, there is no line to draw probes from.
+        if self.settings.max_wait or circuit is self.circuits.get(ADDRESS):
+            return False
+        if self._loop.time() - circuit.probed_at < PROBE_LATEST:
+            return False
+        circuit.admit(exchange)
+        self._tick_within(TICK)
+        return True
+
+    async def _hold(self, circuit: Circuit, exchange: "Exchange") -> Stop | None:
+        patience, line = self.patience_left(exchange), circuit.newcomers
+        if circuit.open:
+            overdue_in = circuit.opened_at + self.settings.max_wait - self._loop.time()
+            patience, line = min(patience, overdue_in), circuit.backlog_for(exchange)
+        self._tick_within(TICK)
+        patience = max(patience, min(GRACE, self.settings.max_wait))
+        return await exchange.wait_in(line, patience, Stop.BREAKER)
+
+    def _follow_streaks(self, path: list[str]) -> None:
+        """Brings the circuits of these prefixes into line with their streaks."""
+        now = self._loop.time()
+        for index, prefix in enumerate(path):
+            circuit = self.circuits.get(prefix)
+            if prefix in self.streaks.open:
+                # A prefix that takes over from a shorter one has been failing for as long.
+                around = (self.circuits.get(shorter) for shorter in path[index + 1 :])
+                since = min((each.opened_at for each in around if each and each.open), default=now)
+                circuit = self._open(prefix, since)
+            elif circuit is not None and circuit.open:
+                self._close(prefix, circuit)
+            if circuit is not None and (streak := self.streaks.table.get(prefix)):
+                circuit.slowest_failure = max(circuit.slowest_failure, streak.slowest)
+                circuit.timed_out = streak.timed_out if circuit.open else circuit.timed_out
+
+    def _open(self, key: str, since: float) -> Circuit:
+        circuit = self.circuits.get(key)
+        if circuit is None:
+            circuit = self.circuits[key] = Circuit(self._loop.time, since)
+        elif circuit.open:
+            return circuit
+        else:
+            circuit.reopen(since)
+        self.openings += 1
+        self._next_probe = self._loop.time() + PROBE_SOONEST
+        self._tick_within(TICK)
+        log.warning("breaker opened", extra=self._about(key, circuit))
+        return circuit
+
+    def _close(self, key: str, circuit: Circuit) -> None:
+        log.info("breaker closed", extra=self._about(key, circuit))
+        circuit.close(self.attempt_timeout)
+        circuit.let_through()
+        for other in self.circuits.values():
+            other.probed_at = float("-inf")  # what has cured one may have cured them all
+        self._tick_within(TICK)
+
+    def _address_up(self) -> None:
+        circuit = self.circuits.get(ADDRESS)
+        if circuit is not None and circuit.open:
+            self._close(ADDRESS, circuit)
+
+    def _tick_within(self, seconds: float) -> None:
+        at = self._loop.time() + seconds
+        if self._timer is None or at < self._ticks_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._ticks_at = self._loop.call_later(seconds, self._tick), at
+
+    def _tick(self) -> None:
+        self._timer, now = None, self._loop.time()
+        self.streaks.expire(now)
+        for key, circuit in list(self.circuits.items()):
+            if circuit.open and key != ADDRESS:
+                self._close_if_outlasted(key, circuit, now)
+            elif circuit.open and not circuit.waiting and self._upstream.retired:
+                self._upstream.on_recovery.pop(self._address_up, None)
+                del self.circuits[key]
+            circuit.tick(now)
+            if circuit.finished(now):
+                del self.circuits[key]
+                circuit.let_all_go()
+        self._probe(now)
+        if self.circuits:
+            busy = any(each.waiting or each.probes for each in self.circuits.values())
+            self._tick_within(TICK if busy else IDLE_TICK)
+
+    def _close_if_outlasted(self, key: str, circuit: Circuit, now: float) -> None:
+        """Where answers are slow, the absence of a quick failure is the first sign of recovery."""
+        for ticket in () if circuit.timed_out else circuit.probes:
+            probe = ticket.attempt
+            if probe and now - (probe.written_at or now) > outlasting(circuit.slowest_failure):
+                path = prefixes(probe.request.path)
+                self.streaks.succeeded(path, probe.started_at, now)
+                self._follow_streaks(path)
+                break
+        self._follow_streaks([key])
+
+    def _probe(self, now: float) -> None:
+        """All circuits share one pace, and the young ones, often false alarms, go more often."""
+
+        def pause(circuit: Circuit) -> float:
+            return max(PROBE_SOONEST, (now - circuit.opened_at) / 8)
+
+        held = [each for key, each in self.circuits.items() if each.open and key != ADDRESS]
+        lines = {each: line for each in held if (line := self._probe_line(each, held, now))}
+        due = [each for each in lines if each.probed_at == float("-inf")]
+        if lines and not due and now >= self._next_probe:
+            due = [min(lines, key=lambda each: each.probed_at + min(1, pause(each)))]
+        for circuit in due:
+            safe = lines[circuit] is circuit.repeatable
+            interval = min(map(pause, lines)) if safe else PROBE_LATEST
+            self._next_probe = now + min(PROBE_LATEST, interval) * self._random.uniform(0.8, 1.1)
+            circuit.send_probe(lines[circuit], self._resemblance)
+
+    def _probe_line(self, circuit: Circuit, held: list[Circuit], now: float) -> Line | None:
+        """A failed probe that cannot be repeated is a failed caller, so those come last."""
+        if circuit.repeatable:
+            return circuit.repeatable
+        others_can = any(each.repeatable for each in held)
+        if others_can and now - circuit.opened_at < self.settings.max_wait / 2:
+            return None
+        return circuit.unrepeatable
+
+    def _resemblance(self, exchange: "Exchange") -> int:
+        return self.streaks.resemblance(prefixes(exchange.request.path))
+
+    def _about(self, key: str, circuit: Circuit) -> dict[str, object]:
+        scope = {"cause": "unreachable"} if key == ADDRESS else {"prefix": key or "/"}
+        return {"fields": {"route": self._route_name, **scope, "held": circuit.waiting}}

@@ -1,0 +1,281 @@
+"""One request's life: the attempt loop, and all that the request owns along the way.
+
+Whatever is acquired is recorded on the exchange or on one of its attempts with no `await` in
+between, so `close` can free it all, wherever a cancellation lands.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING
+
+from proxy.engine import buffering
+from proxy.engine.attempt import Attempt, Deadline, Permit
+from proxy.engine.conclusion import annotate, conclude
+from proxy.engine.message import Broken, Request, Response
+from proxy.engine.resume import make_resumable
+from proxy.policy.classify import classify_fault, classify_response
+from proxy.policy.outcome import Failure, Stop
+from proxy.policy.retry import Circumstances, Ledger, Traits, decide
+from proxy.policy.settings import Field
+
+if TYPE_CHECKING:
+    from proxy.engine.circuit import Line, Ticket
+    from proxy.engine.route import Route
+
+FOREVER = float("inf")
+TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
+
+
+class Exchange:
+    # What happened, for the caller's header, the log and the metrics.
+    status = 0  # as given to the caller; 0 if it got nothing
+    stop: Stop | None = None
+    error: str | None = None  # the RFC 9209 type, where the proxy answered
+    eventful = False  # something failed, waited or was hedged
+    held = 0.0  # seconds spent at the gate
+    hedges = 0
+    fell_back: str | None = None
+    outcome_unknown = False
+    trace: object = None  # the observer's own
+
+    # Granted at the gate, and not yet handed to an attempt.
+    permits: tuple[Permit, ...] = ()
+    ticket: "Ticket | None" = None
+
+    deadline: Deadline | None = None
+    last_response: Response | None = None
+    resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
+    understudy: "Exchange | None" = None  # the exchange with a fallback upstream
+    belongings: Permit | None = None  # anything else to free at the end
+    turned_away = False
+    counted = False  # by the breaker
+    first_held: float | None = None
+    since = 0.0  # when it joined its present line
+    _line: "Line | None" = None
+    _woken: "asyncio.Future[Stop | None] | None" = None
+    _delay = 0.0
+
+    def __init__(self, route: "Route", request: Request) -> None:
+        self.route = route
+        self.request = request
+        self.attempts: list[Attempt] = []
+        self.started_at = route.loop.time()
+
+    async def run(self) -> Response:
+        route = self.route
+        gate = route.gate
+        while True:
+            if not gate.try_enter(self) and (stop := await self._wait_at_gate()):
+                return await conclude(self, stop)
+            if route.hedger is None:
+                attempt = self.launch()
+                await attempt.waiter
+                if attempt.response is not None and attempt.response.stream is not None:
+                    await buffering.hold(attempt, route.policy.retry)
+                self.judge(attempt)
+            else:
+                attempt = await route.hedger.race(self)
+            if attempt.failure is None:
+                return self._accept(attempt)
+            if stop := await self.back_off(attempt, attempt.failure):
+                return await conclude(self, stop)
+
+    def close(self, stop: Stop | None = None) -> None:
+        """Call it once. `stop` says what cut the request short, if anything did."""
+        for attempt in self.attempts:
+            attempt.close()
+        if self.permits:
+            self.free_permits()
+        if self.belongings is not None:
+            self.belongings.free()
+        if self.understudy is not None:
+            self.understudy.close()
+        if self.request.body is not None:
+            self.request.body.close()
+        if stop is not None:
+            self.stop = stop
+        self.route.observer.finished(self)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        request, retry = self.request, self.route.policy.retry
+        most = retry.max_retries if request.max_retries is None else request.max_retries
+        traits = Traits.of(retry, request.method, request.headers)
+        return Ledger(traits, min(most, retry.max_retries))
+
+    def time_left(self) -> float:
+        return self.deadline.at - self.route.loop.time() if self.deadline else FOREVER
+
+    def launch(self, hedge: bool = False) -> Attempt:
+        """Starts an attempt with the permits that the gate has just granted."""
+        route, request, permits = self.route, self.request, self.permits
+        server = route.upstream.sole
+        if server is None:
+            server = route.upstream.choose(self.attempts)
+            server.in_flight += 1
+            permits += (server,)
+        attempt = Attempt(route.loop, request, route.policy.timeout, server, permits)
+        self.permits = ()
+        self.attempts.append(attempt)
+        if self.eventful or self.ticket is not None:
+            self._describe(attempt, hedge)
+        if request.method not in route.repeated_methods:
+            attempt.cautious = True
+        if request.stamp is not None:
+            attempt.fields = (*attempt.fields, *request.stamp(attempt))
+        server.endpoint.send(attempt)
+        if self.deadline is not None and attempt.ended_at is None:
+            attempt.watch(self.deadline)
+        return attempt
+
+    def judge(self, attempt: Attempt) -> None:
+        """Sets `attempt.failure`, unless its response is the one to pass on."""
+        route, response = self.route, attempt.response
+        if response is None:
+            assert attempt.fault is not None
+            attempt.failure = classify_fault(route.policy.retry, attempt.fault, attempt.sent)
+        elif response.status in route.suspect_statuses:
+            attempt.failure = classify_response(
+                route.policy.retry,
+                response.status,
+                response.values,
+                cache(partial(buffering.searchable_text, response)),
+                keyed_resend=self.ledger.traits.keyed and self.ledger.may_have_run,
+                wall_time=time.time(),
+            )
+        if attempt.failure is not None:
+            self.eventful = True
+            self.ledger.record(attempt.failure)
+        route.gate.report(self, attempt)
+
+    async def back_off(self, attempt: Attempt, failure: Failure) -> Stop | None:
+        """Waits until the next attempt is due, or says why there is none."""
+        route, waiting = self.route, self.route.quotas.waiting
+        if attempt.response is None or attempt.response.stream is None:
+            attempt.close()
+        verdict = decide(route.policy, self.ledger, failure, route.budget, self._facts(failure))
+        if isinstance(verdict, Stop):
+            self.last_response = attempt.response or self.last_response
+            return verdict
+        due = route.loop.time() + verdict + (TIMER_SLACK if failure.floor else 0)
+        self._delay = verdict
+        waiting.used += 1
+        try:
+            await self.set_aside(attempt, buffering.PROMPTLY)
+            if self.request.body is not None:
+                self.request.body.read_ahead()
+            await asyncio.sleep(due - route.loop.time())
+        finally:
+            waiting.used -= 1
+        if self.caller_left():
+            return Stop.CALLER_LEFT
+        body = self.request.body
+        return Stop.BODY if body is not None and not body.whole else None
+
+    async def set_aside(self, attempt: Attempt, patience: float) -> None:
+        """Ends a failed attempt, and keeps its response in case nothing better comes."""
+        response = attempt.response
+        if response is not None:
+            with contextlib.suppress(Broken):
+                await buffering.finish(response, patience)
+            response.upload = None
+            if buffering.is_small_and_whole(response):
+                self.last_response = response
+            else:
+                response.body = b""
+        attempt.close()
+
+    async def wait_in(
+        self, line: "Line", patience: float, too_long: Stop, first: bool = False
+    ) -> Stop | None:
+        """Stands in a line until `wake`, which gives None, or until it must give up."""
+        loop, waiting = self.route.loop, self.route.quotas.waiting
+        if patience <= 0:
+            return too_long
+        if not waiting.take(1):
+            return Stop.OVERLOADED
+        if self.time_left() < patience:
+            patience, too_long = self.time_left(), Stop.DEADLINE
+        self.eventful, self.since, self._woken = True, loop.time(), loop.create_future()
+        self.move_to(line)
+        line.move_to_end(self, last=not first)
+        timer = loop.call_later(patience, self.wake, too_long) if patience < FOREVER else None
+        if self.request.body is not None:
+            self.request.body.read_ahead()
+        try:
+            return await self._woken
+        finally:
+            if timer is not None:
+                timer.cancel()
+            self.move_to(None)
+            self.held += loop.time() - self.since
+            waiting.give_back(1)
+
+    def move_to(self, line: "OrderedDict[Exchange, None] | None") -> None:
+        if self._line is not None:
+            self._line.pop(self, None)
+        self._line = line
+        if line is not None:
+            line[self] = None
+
+    def wake(self, stop: Stop | None = None) -> bool:
+        """False if it has stopped waiting already, and so must not be given anything."""
+        if self._woken is None or self._woken.done():
+            return False
+        self._woken.set_result(stop)
+        return True
+
+    def free_permits(self) -> None:
+        permits, self.permits, self.ticket = self.permits, (), None
+        for permit in permits:
+            permit.free()
+
+    async def _wait_at_gate(self) -> Stop | None:
+        stop = await self.route.gate.wait(self)
+        if not stop and self.attempts and self.caller_left():
+            self.free_permits()
+            return Stop.CALLER_LEFT
+        self.turned_away = stop is not None
+        self.eventful |= self.turned_away
+        return stop
+
+    def _describe(self, attempt: Attempt, hedge: bool) -> None:
+        if self.ticket is not None:
+            attempt.ticket, self.ticket.attempt, self.ticket = self.ticket, attempt, None
+        attempt.hedge, attempt.delay, self._delay = hedge, self._delay, 0.0
+        attempt.retry = self.ledger.retries
+        if attempt.retry:
+            attempt.fields = ((b"Retry-Attempt", b"%d" % attempt.retry), *self.resuming)
+
+    def _accept(self, attempt: Attempt) -> Response:
+        route, response = self.route, attempt.response
+        assert response is not None
+        if route.budget is not None and response.status < 500:
+            route.budget.succeeded(self.ledger.return_tokens() if self.eventful else 0)
+        if self.resuming:
+            return response
+        self.status = response.status
+        if response.stream is not None:
+            make_resumable(self, attempt, response)
+        if route.fallback is not None:
+            route.fallback.notice(self, response)
+        return annotate(self, response) if self.eventful else response
+
+    def caller_left(self) -> bool:
+        return self.request.caller is not None and self.request.caller.half_closed
+
+    def _facts(self, failure: Failure) -> Circumstances:
+        route, body = self.route, self.request.body
+        breaker = route.gate.breaker
+        facts = Circumstances(route.loop.time(), route.random.random(), self.time_left())
+        facts.body_whole = body is None or body.whole
+        facts.caller_left = self.caller_left()
+        facts.room_to_wait = not route.quotas.waiting.full
+        if breaker is not None:
+            facts.breaker_holds = failure.unreachable and breaker.patience_left(self) > 0
+            facts.breaker_spent = breaker.spent(self)
+        return facts

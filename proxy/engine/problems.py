@@ -1,0 +1,34 @@
+"""The answers that the proxy makes itself. They name no address and nothing from the request."""
+
+import json
+from collections.abc import Iterable
+from http import HTTPStatus
+
+from proxy.engine.message import Response
+from proxy.policy.settings import Field
+from proxy.policy.signals import NAME
+
+
+def own_response(status: int, fields: Iterable[Field], body: bytes) -> Response:
+    try:
+        reason = HTTPStatus(status).phrase.encode()
+    except ValueError:
+        reason = b""
+    response = Response(status, reason, list(fields))
+    if status not in (204, 304):
+        response.body, response.length = body, len(body)
+        response.fields.append((b"Content-Length", b"%d" % len(body)))
+    return response
+
+
+def problem(status: int, detail: str, **members: str) -> Response:
+    """RFC 9457. With no `type`, the title is the status's own phrase."""
+    document = {"title": HTTPStatus(status).phrase, "status": status, "detail": detail, **members}
+    fields = [(b"Content-Type", b"application/problem+json")]
+    return own_response(status, fields, json.dumps(document).encode() + b"\n")
+
+
+def proxy_status(**parameters: object) -> Field:
+    """RFC 9209. A line of our own puts us last in the list, which is nearest to the caller."""
+    given = (f"{key}={value}" for key, value in parameters.items() if value is not None)
+    return b"Proxy-Status", "; ".join((NAME, *given)).encode()

@@ -1,0 +1,111 @@
+"""Finishing a download that breaks off, without ever joining two versions of a file."""
+
+import re
+from typing import TYPE_CHECKING
+
+from proxy.engine.attempt import Attempt
+from proxy.engine.message import Broken, Response, Stream, encode
+from proxy.policy.outcome import Fault
+
+if TYPE_CHECKING:
+    from proxy.engine.exchange import Exchange
+
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)", re.IGNORECASE)
+
+
+def make_resumable(exchange: "Exchange", attempt: Attempt, response: Response) -> None:
+    if exchange.request.method != "GET" or response.status not in (200, 206):
+        return
+    etags = response.values("etag")
+    if len(etags) != 1 or not etags[0].startswith('"'):
+        return
+    # Under any other transfer coding, the bytes that we count are not the file's.
+    if response.value("transfer-encoding").lower() not in ("", "chunked"):
+        return
+    if response.status == 200:
+        end = response.length
+        response.stream = Resumable(exchange, attempt, response, 0, end, end)
+    elif span := _span(response):
+        response.stream = Resumable(exchange, attempt, response, *span)
+
+
+def _span(response: Response) -> tuple[int, int, int | None] | None:
+    """Start, end (exclusive) and the size of the whole file, if known."""
+    found = _CONTENT_RANGE.fullmatch(response.value("content-range"))
+    if found is None:
+        return None
+    return int(found[1]), int(found[2]) + 1, None if found[3] == "*" else int(found[3])
+
+
+class Resumable:
+    def __init__(
+        self,
+        exchange: "Exchange",
+        attempt: Attempt,
+        response: Response,
+        start: int,
+        end: int | None,
+        size: int | None,
+    ) -> None:
+        self._exchange = exchange
+        self._attempt = attempt
+        self._stream: Stream | None = response.stream
+        self._version = self._version_of(response)
+        self._offset = start + len(response.body)
+        self._end = end
+        self._size = size
+        self._joined = False
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                chunk = await self._stream.read() if self._stream else b""
+                if not chunk and self._joined and self._offset != self._end:
+                    raise Broken(Fault.CUT_SHORT)
+            except Broken as broken:
+                chunk = await self._resume(broken)
+                if not chunk:
+                    continue
+            self._offset += len(chunk)
+            if self._joined and self._end is not None and self._offset > self._end:
+                raise Broken(Fault.MALFORMED)
+            return chunk
+
+    async def _resume(self, broken: Broken) -> bytes:
+        """Switches to a stream of the rest, and gives what came with its head."""
+        exchange, attempt = self._exchange, self._attempt
+        last = b"" if self._end is None else b"%d" % (self._end - 1)
+        exchange.resuming = (
+            (b"Range", b"bytes=%d-%s" % (self._offset, last)),
+            (b"If-Range", encode(self._version[0])),
+        )
+        exchange.deadline = None  # it ran only up to the response's head
+        attempt.broke_off(broken.fault)
+        exchange.judge(attempt)
+        assert attempt.failure is not None
+        if await exchange.back_off(attempt, attempt.failure):
+            raise broken
+        status = exchange.status
+        rest = await exchange.run()
+        exchange.status = status
+        span = _span(rest) if rest.status == 206 else None
+        if span is None or not self._continues(rest, *span):
+            raise broken
+        self._attempt = next(each for each in exchange.attempts if each.response is rest)
+        self._stream, self._joined = rest.stream, True
+        self._size = self._size or span[2]
+        self._end = self._end or self._size
+        return rest.body
+
+    def _continues(self, rest: Response, start: int, end: int, size: int | None) -> bool:
+        if self._version_of(rest) != self._version or start != self._offset:
+            return False
+        if self._size is not None and size not in (None, self._size):
+            return False
+        wanted_end = self._end or size
+        return wanted_end is not None and end <= wanted_end
+
+    @staticmethod
+    def _version_of(response: Response) -> tuple[str, str, bool]:
+        plain = response.value("transfer-encoding").lower() in ("", "chunked")
+        return response.value("etag"), response.value("content-encoding").lower(), plain

@@ -1,0 +1,116 @@
+"""An upstream's addresses: which to use next, and which accept no connection."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from random import Random
+
+from proxy.engine.attempt import Attempt, Endpoint
+from proxy.engine.slots import Slots
+from proxy.policy import settings
+from proxy.policy.outcome import Fault
+
+log = logging.getLogger(__name__)
+
+PROBE_EVERY = (0.15, 0.3)
+PROBE_NEARBY_EVERY = (0.02, 0.05)  # a refusal next door costs next to nothing
+MOST_PROBES = 4
+
+
+class Server:
+    """One address and its health."""
+
+    def __init__(self, url: settings.Url, endpoint: Endpoint) -> None:
+        self.url = url
+        self.endpoint = endpoint
+        self.in_flight = 0
+        self.down: Fault | None = None
+        self.prober: asyncio.Task[None] | None = None
+
+    def free(self) -> None:
+        self.in_flight -= 1
+
+
+class Upstream:
+    def __init__(
+        self, upstream: settings.Upstream, endpoints: Sequence[Endpoint], random: Random
+    ) -> None:
+        self.settings = upstream
+        self.servers = [Server(*pair) for pair in zip(upstream.urls, endpoints, strict=True)]
+        self.sole = self.servers[0] if len(self.servers) == 1 else None
+        self.connections = Slots(upstream.max_connections)
+        self.down_since: float | None = None  # set while no address accepts a connection
+        self.on_recovery: dict[Callable[[], None], None] = {}  # an ordered set, each called once
+        self._random = random
+        self.retired = False
+
+    def choose(self, earlier: Sequence[Attempt]) -> Server:
+        """The less busy of two, among those that are up and, if possible, not yet tried."""
+        up = [server for server in self.servers if not server.down] or self.servers
+        if earlier:
+            tried = [attempt.server for attempt in earlier]
+            up = (
+                [server for server in up if server not in tried]
+                or [server for server in up if server is not tried[-1]]
+                or up
+            )
+        if len(up) == 1:
+            return up[0]
+        one, other = self._random.sample(up, 2)
+        return one if one.in_flight <= other.in_flight else other
+
+    def unreachable(self, server: Server, fault: Fault) -> None:
+        if server.down:
+            return
+        server.down = fault
+        server.prober = asyncio.create_task(self._watch(server))
+        if all(each.down for each in self.servers):
+            self.down_since = asyncio.get_running_loop().time()
+        log.warning("upstream address down", extra=self._about(server, error=fault.label))
+
+    def retire(self) -> None:
+        """Requests under way may go on using it, but nothing is kept up for new ones."""
+        self.retired = True
+        for server in self.servers:
+            server.endpoint.retire()
+
+    async def _watch(self, server: Server) -> None:
+        """Probes overlap, so one that hangs does not delay the news of a recovery."""
+        probes: set[asyncio.Task[None]] = set()
+        try:
+            while not self.retired or self.on_recovery:
+                urgent = self.on_recovery and server.endpoint.nearby
+                quick = urgent and server.down is Fault.REFUSED
+                await asyncio.sleep(
+                    self._random.uniform(*(PROBE_NEARBY_EVERY if quick else PROBE_EVERY))
+                )
+                if len(probes) < MOST_PROBES:
+                    probe = asyncio.create_task(self._probe(server))
+                    probes.add(probe)
+                    probe.add_done_callback(probes.discard)
+            self._recover(server)
+        finally:
+            for probe in probes:
+                probe.cancel()
+
+    async def _probe(self, server: Server) -> None:
+        fault = await server.endpoint.probe()
+        if not server.down or fault is Fault.EXHAUSTED:
+            return
+        if fault and fault.kind == "connect":
+            server.down = fault
+        else:
+            log.info("upstream address up", extra=self._about(server))
+            self._recover(server)
+
+    def _recover(self, server: Server) -> None:
+        if server.prober is not None:
+            server.prober.cancel()
+        server.down = server.prober = self.down_since = None
+        callbacks, self.on_recovery = self.on_recovery, {}
+        for callback in callbacks:
+            callback()
+
+    def _about(self, server: Server, **more: str) -> dict[str, object]:
+        address = str(server.url.address)
+        return {"fields": {"upstream": self.settings.name, "address": address, **more}}
