@@ -1,0 +1,74 @@
+"""The proxy as a process: event loop, open files, memory and signals."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from proxy.app.reload import Reloader, version_of
+from proxy.app.service import Service
+from proxy.config import Overrides, parse_policy, read_policy
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MOST_FILES = 1 << 20
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    _raise_file_limit()
+    try:
+        from uvloop import run
+    except ImportError:
+        return asyncio.run(main)
+    return run(main)
+
+
+async def serve(path: str | None, overrides: Overrides) -> None:
+    """Until SIGTERM or SIGINT. Raises `PolicyError` or `SetupError` if it cannot start."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)
+
+    data = read_policy(path) if path else None
+    service = Service(parse_policy(data, path or "policy.yaml", overrides))
+    watching = None
+    if path and data is not None:
+        service.telemetry.policy_version = version_of(data)
+        reloader = Reloader(service, path, overrides, data)
+        loop.add_signal_handler(signal.SIGHUP, reloader.reload_now)
+        watching = asyncio.create_task(reloader.run())
+    await service.start()
+    _calm_the_collector()
+
+    await stopping.wait()
+    if watching is not None:
+        watching.cancel()
+    log.info("draining")
+    shutdown = service.settings.shutdown
+    drain = asyncio.create_task(service.stop(shutdown.delay, shutdown.grace))
+    loop.add_signal_handler(signal.SIGINT, drain.cancel)  # Ctrl-C again means now
+    await asyncio.wait([drain])
+    if drain.cancelled():
+        await service.stop(delay=0, grace=0)
+    else:
+        drain.result()
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _calm_the_collector() -> None:
+    """Requests in flight outnumber the default threshold, and are freed by reference counts."""
+    gc.freeze()
+    gc.set_threshold(10_000, 5, 5)

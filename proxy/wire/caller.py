@@ -1,0 +1,259 @@
+"""The answering half of a caller's connection: one request after another, on one task.
+
+It replaces the loop of aiohttp's `RequestHandler`, whose response classes add headers and lose
+bytes that are not UTF-8, and which costs a task and three objects for each request.
+"""
+
+import asyncio
+import logging
+import socket
+import struct
+from functools import cached_property
+
+from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
+
+from proxy.engine.body import Body
+from proxy.engine.exchange import Exchange
+from proxy.engine.message import Broken, Request, Response, without
+from proxy.engine.problems import problem, proxy_status
+from proxy.policy.outcome import Stop
+from proxy.wire.fields import LAST_CHUNK, chunk, lines
+from proxy.wire.inbound import Inbound
+from proxy.wire.intake import Refused
+from proxy.wire.tunnel import Upgraded, close_when_flushed
+
+log = logging.getLogger(__name__)
+
+CONTINUE_AFTER = 1.0
+LINGER = 10.0
+CLOSE = b"Connection: close\r\n"
+KEEP_ALIVE = b"Connection: keep-alive\r\n"
+
+
+class Payload:
+    """aiohttp's body reader, as the engine's `Stream`."""
+
+    def __init__(self, reader: StreamReader) -> None:
+        self._reader = reader
+
+    async def read(self) -> bytes:
+        return await self._reader.readany()
+
+
+class CallerConnection(Inbound):
+    quiet_for = 0.0  # since its last request, as the server's sweep counts it
+    head_pending_for = 0.0
+    _modern = True  # the present request is HTTP/1.1
+    _continue: asyncio.TimerHandle | None = None  # set while the caller waits for its 100
+    _idle: float | None = None
+
+    @property
+    def between_requests(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
+    @cached_property
+    def peer(self) -> str | None:
+        name = self.peername
+        return name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
+
+    async def start(self) -> None:
+        queue, keep_alive = self.queue, True
+        try:
+            while keep_alive:
+                if not queue:
+                    if self.deaf:
+                        break
+                    if self._upgraded or self._buffer_paused:
+                        self.carry_on()
+                        continue
+                    self._waiter = self._loop.create_future()
+                    await self._waiter
+                    self._waiter = None
+                    continue
+                message, payload = queue.popleft()
+                self.quiet_for = self.head_pending_for = 0
+                try:
+                    keep_alive = await self._serve(message, payload)
+                except Refused as refusal:
+                    keep_alive = self._turn_away(refusal, message, payload)
+                if self._paused and keep_alive:
+                    await self._drain()
+            await self._linger()
+        except (ConnectionError, TimeoutError):
+            self.reset()
+        except Exception:
+            log.exception("internal error")
+            self.reset()
+        finally:
+            if self.transport is not None:
+                close_when_flushed(self.transport, self._idle)
+
+    def send_interim(self, response: Response) -> None:
+        if response.status == 100:
+            if self._continue is None:
+                return
+            self._stop_expecting()
+        if self._modern:
+            self._write(_head(response, b""))
+
+    def reset(self) -> None:
+        """Where the end of the connection would pass for the end of a body, only this is clear."""
+        if self.transport is not None:
+            sock = self.transport.get_extra_info("socket")
+            if sock is not None and sock.fileno() >= 0:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.transport.abort()
+
+    async def _serve(self, message: RawRequestMessage | Refused, payload: StreamReader) -> bool:
+        """Gives whether the connection can take another request."""
+        if isinstance(message, Refused):
+            raise message
+        assert self._parser is not None
+        self._parser.message_consumed()
+        self._modern = message.version is HttpVersion11
+        if not self._modern and (message.version != HttpVersion10 or message.chunked):
+            raise Refused(400, "Only HTTP/1.1 and HTTP/1.0, without chunks, are supported.")
+        intake = self.server.intake
+        request, destination = intake.read(message, self.peer)
+        request.caller = self
+        if payload is not EMPTY_PAYLOAD:
+            self._attach_body(request, message, payload)
+        exchange = intake.open(request, destination)
+        stop: Stop | None = Stop.CALLER_LEFT
+        try:
+            response = await exchange.run()
+            self._idle = exchange.route.policy.timeout.idle
+            keep_alive = self._may_keep_alive(message, payload)
+            unasked = self._continue is not None  # so the caller will send no body
+            if unasked:
+                self._stop_expecting()
+            if response.stream is None and response.length is not None:
+                self._write_whole(response, message.method, keep_alive)
+            else:
+                keep_alive = await self._relay(exchange, response, keep_alive)
+            if response.upload is not None and not unasked:
+                await asyncio.wait([response.upload])
+            stop = None
+            return keep_alive
+        except Broken:
+            stop = Stop.BROKEN_OFF
+            return False
+        finally:
+            if self._continue is not None:
+                self._stop_expecting()
+            exchange.close(stop)
+
+    def _attach_body(
+        self, request: Request, message: RawRequestMessage, payload: StreamReader
+    ) -> None:
+        quotas, size = self.server.quotas, payload.total_bytes
+        request.chunked = bool(message.chunked)
+        room = min(quotas.memory.limit - quotas.memory.used, quotas.limits.replay_body)
+        if payload.is_eof() and size <= room:
+            request.body = Body.of(payload.read_nowait(), quotas)
+        else:
+            length = None if message.chunked else int(message.headers["Content-Length"])
+            request.body = Body(Payload(payload), length, quotas)
+        if self._modern and message.headers.get("Expect", "").lower() == "100-continue":
+            go_on = Response(100, b"Continue", [])
+            self._continue = self._loop.call_later(CONTINUE_AFTER, self.send_interim, go_on)
+
+    def _may_keep_alive(self, message: RawRequestMessage, payload: StreamReader) -> bool:
+        if message.should_close or self.server.draining or (self.deaf and not self.queue):
+            return False
+        return payload is EMPTY_PAYLOAD or payload.is_eof()
+
+    def _connection_line(self, keep_alive: bool) -> bytes:
+        return CLOSE if not keep_alive else b"" if self._modern else KEEP_ALIVE
+
+    def _write_whole(self, response: Response, method: str, keep_alive: bool) -> None:
+        body = b"" if method == "HEAD" else response.body
+        self._write(_head(response, self._connection_line(keep_alive), body))
+
+    async def _relay(self, exchange: Exchange, response: Response, keep_alive: bool) -> bool:
+        stream = response.stream
+        if isinstance(stream, Upgraded):
+            self._write(_head(response, b""))
+            await self._drain()
+            if self.transport is not None:
+                self._upgraded = False
+                await stream.splice(self.transport, self.take_early_bytes(), self._idle)
+            return False
+        # A body that the upstream ends by closing is chunked, so that a break cannot pass for it.
+        chunked, framing = response.length is None and self._modern, b""
+        if chunked and not response.chunked:
+            framing = b"Transfer-Encoding: chunked\r\n"
+        elif response.length is None and not chunked:
+            keep_alive = False
+            response.fields = _unchunked(response)
+        data = chunk(response.body) if chunked else response.body
+        data = _head(response, framing + self._connection_line(keep_alive), data)
+        response.body = b""
+        try:
+            while stream is not None:
+                self._write(data)
+                if self._paused:
+                    await self._drain()
+                data = await stream.read()
+                if not data:
+                    break
+                data = chunk(data) if chunked else data
+        except (Broken, asyncio.CancelledError):
+            if response.length is None and not chunked:
+                self.reset()
+            raise
+        if chunked:
+            data += b"0\r\n%b\r\n" % lines(response.trailers) if response.trailers else LAST_CHUNK
+        self._write(data)
+        return keep_alive
+
+    def _turn_away(
+        self, refusal: Refused, message: RawRequestMessage | Refused, payload: StreamReader
+    ) -> bool:
+        self.server.on_refusal(refusal.status, refusal.detail)
+        response = problem(refusal.status, refusal.detail, stop=Stop.REFUSED)
+        if self.server.intake.names_itself:
+            response.fields.append(proxy_status(error=refusal.error, stop=Stop.REFUSED))
+        if isinstance(message, Refused):
+            self._write_whole(response, "", keep_alive=False)
+            return False
+        keep_alive = refusal.status == 404 and self._may_keep_alive(message, payload)
+        self._write_whole(response, message.method, keep_alive)
+        return keep_alive
+
+    def _write(self, data: bytes) -> None:
+        transport = self.transport
+        if transport is not None and not transport.is_closing():  # or uvloop would raise
+            transport.write(data)
+
+    async def _drain(self) -> None:
+        async with asyncio.timeout(self._idle):
+            await self._drain_helper()
+
+    async def _linger(self) -> None:
+        """Closing with input unread sends a reset, which can destroy the response on its way."""
+        transport = self.transport
+        unread = self.deaf or self._open_payload is not None or self.queue or self.partial_head
+        if unread and transport is not None and not transport.is_closing() and not self.half_closed:
+            self.deaf = True
+            transport.write_eof()
+            transport.resume_reading()
+            await asyncio.sleep(LINGER)  # the caller's own close cancels this
+
+    def _stop_expecting(self) -> None:
+        if self._continue is not None:
+            self._continue.cancel()
+            self._continue = None
+
+
+def _head(response: Response, more: bytes, body: bytes = b"") -> bytes:
+    fields = lines(response.fields)
+    return b"HTTP/1.1 %d %b\r\n%b%b\r\n%b" % (response.status, response.reason, fields, more, body)
+
+
+def _unchunked(response: Response) -> list[tuple[bytes, bytes]]:
+    """For HTTP/1.0, which has neither chunks nor trailers."""
+    fields = without(response.fields, [b"transfer-encoding", b"trailer"])
+    codings = response.value("transfer-encoding").lower().removesuffix("chunked").rstrip(", ")
+    return [*fields, (b"Transfer-Encoding", codings.encode())] if codings else fields

@@ -1,0 +1,216 @@
+"""From aiohttp's parsed head to a request for the engine, and the route that takes it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from aiohttp.http import RawRequestMessage
+from multidict import CIMultiDict
+
+from proxy.engine.exchange import Exchange
+from proxy.engine.message import Request, decode, encode, overridden
+from proxy.engine.route import Refusal, Route
+from proxy.policy.durations import parse_duration
+from proxy.policy.routing import Router, leaves_base, match_path, strip_prefix
+from proxy.policy.settings import Field, Settings, UpstreamFallback, Url
+from proxy.wire import fields as rules
+
+HEAD_TIMEOUT = 60.0
+
+_OURS = {b"retry-proxy-retries", b"retry-proxy-timeout"}
+
+
+class Refused(Exception):
+    """A request that reaches no route. The detail never quotes it."""
+
+    def __init__(self, status: int, detail: str, error: str = "http_request_error") -> None:
+        self.status = status
+        self.detail = detail
+        self.error = error
+
+
+class NotableNames(dict[bytes, bytes]):
+    """A header's name in lower case if it needs a closer look, and otherwise nothing."""
+
+    def __missing__(self, name: bytes) -> bytes:
+        lower = name.lower()
+        notable = lower in rules.HOP_BY_HOP or lower in _OURS or rules.is_forwarding(lower)
+        if len(self) >= 1024:
+            self.clear()
+        if len(name) <= 64:
+            self[name] = lower if notable else b""
+        return lower if notable else b""
+
+
+_notable = NotableNames()
+
+
+class Destination:
+    """`open` is the route's own, or that of something in front of it."""
+
+    def __init__(self, route: Route, open: Callable[[Request], Exchange] | None = None) -> None:
+        self.route = route
+        self.open = open or route.open
+        self.prefix = route.settings.match.prefix if route.settings.strip_prefix else None
+        self.has_base = False
+        self.adds_headers = False
+
+
+class Intake:
+    def __init__(self, settings: Settings, destinations: Sequence[Destination]) -> None:
+        self.settings = settings
+        self._destinations = destinations
+        self._router = self._router_for(destinations)
+        self._routers_by_upstream: dict[str, Router[Destination]] = {}
+        self._trusted: dict[str | None, bool] = {}
+        idle = (route.policy.timeout.idle or HEAD_TIMEOUT for route in settings.routes)
+        self.head_timeout = min([HEAD_TIMEOUT, *idle])
+        self.names_itself = all(route.policy.proxy_status for route in settings.routes)
+        upstreams = {upstream.name: upstream for upstream in settings.upstreams}
+        for each in destinations:
+            fallback, reached = each.route.policy.fallback, [each.route.upstream.settings]
+            if isinstance(fallback, UpstreamFallback):
+                reached.append(upstreams[fallback.upstream])
+            each.has_base = any(url.base_path for one in reached for url in one.urls)
+            each.adds_headers = any(one.set_headers for one in reached)
+
+    def read(self, message: RawRequestMessage, peer: str | None) -> tuple[Request, Destination]:
+        """Raises `Refused`."""
+        method, target, headers = message.method, message.path, message.headers
+        fields: list[Field] = []
+        request = Request(method, target, "", fields, headers)
+        request.peer, request.host = peer, headers.get("Host")
+        nominated = b""
+        for field in message.raw_headers:
+            name = _notable[field[0]]
+            if not name:
+                fields.append(field)
+            elif name != b"connection":
+                self._on_notable(request, name, field, message)
+            elif field[1] != b"keep-alive":
+                nominated += b"," + field[1]
+        if nominated:
+            request.fields = rules.without_nominated(fields, nominated)
+            if request.upgrade:
+                request.fields.append((b"Connection", b"Upgrade"))
+        if target[0] == "/":
+            request.path = path = match_path(target)
+            destination = self._router.find(method, path, target, headers)
+        else:
+            destination = self._find_by_other_form(request)
+        if destination is None:
+            raise Refused(404, "No route matches this request.", "destination_not_found")
+        return request, destination
+
+    def open(self, request: Request, destination: Destination) -> Exchange:
+        detail = None
+        if destination.prefix is not None:
+            target = strip_prefix(request.target, destination.prefix)
+            if target is None:
+                detail = "The target's dot segments make it unclear where its prefix ends."
+            else:
+                request.target, request.mount = target, destination.prefix.rstrip("/")
+        if destination.has_base and leaves_base(request.target):
+            detail = "The target's dot segments would leave the upstream's base path."
+        if destination.adds_headers and request.method == "TRACE":
+            return Refusal(destination.route, request, 405, "TRACE would echo set_headers.")
+        if detail:
+            return Refusal(destination.route, request, 400, detail)
+        return destination.open(request)
+
+    def _on_notable(
+        self, request: Request, name: bytes, field: Field, message: RawRequestMessage
+    ) -> None:
+        value = field[1]
+        if name == b"upgrade" and message.upgrade and message.version == (1, 1):
+            offers = [each for each in rules.tokens(value) if each.lower() != b"h2c"]
+            if offers:
+                request.upgrade = True
+                unchanged = len(offers) == len(rules.tokens(value))
+                request.fields.append(field if unchanged else (field[0], b", ".join(offers)))
+        elif name == b"retry-proxy-retries":
+            if not value.isdigit() or len(value) > 9:
+                raise Refused(400, "Retry-Proxy-Retries must be a whole number, such as 0.")
+            request.max_retries = int(value)
+        elif name == b"retry-proxy-timeout":
+            request.timeout = parse_duration(decode(value))
+            if request.timeout is None:
+                raise Refused(400, "Retry-Proxy-Timeout must be a duration with a unit, like 2s.")
+        elif rules.is_forwarding(name) and self._trusts(request.peer):
+            request.forwarded = True
+            request.fields.append(field)
+
+    def _trusts(self, peer: str | None) -> bool:
+        """A caller on a Unix socket has no address, and is as near as one on loopback."""
+        if peer not in self._trusted:
+            if len(self._trusted) >= 1024:
+                self._trusted.clear()
+            address = ip_address(peer or "127.0.0.1")
+            self._trusted[peer] = any(address in each for each in self.settings.trusted_proxies)
+        return self._trusted[peer]
+
+    def _find_by_other_form(self, request: Request) -> Destination | None:
+        if request.method == "CONNECT":
+            raise Refused(405, "CONNECT is not supported: point the client at the proxy's URL.")
+        if request.target == "*":
+            request.path = "/"
+            return self._router.find(request.method, "/", "/", request.headers)
+        destination = self._find_by_url(request)
+        if destination is None:
+            detail = "This is not a forward proxy: the URL names no upstream and no route's host."
+            raise Refused(403, detail, "http_request_denied")
+        return destination
+
+    def _find_by_url(self, request: Request) -> Destination | None:
+        """An absolute-form target only ever goes to the place that it names."""
+        try:
+            url = urlsplit(request.target)
+            port = url.port
+        except ValueError:
+            raise Refused(400, "The target is not a valid URL.") from None
+        if url.scheme not in ("http", "https"):
+            return None
+        rest = request.target[len(f"{url.scheme}://{url.netloc}") :]
+        target = rest if rest.startswith("/") else "/" + rest
+        request.host = url.netloc.rpartition("@")[2]
+        request.fields = overridden(request.fields, [(b"Host", encode(request.host))])
+        request.headers = headers = CIMultiDict(request.headers)
+        headers["Host"] = request.host
+
+        def find(router: Router[Destination], target: str) -> Destination | None:
+            request.target, request.path = target, match_path(target)
+            return router.find(request.method, request.path, target, headers)
+
+        if found := find(self._router_among(None), target):
+            return found
+        for upstream in self.settings.upstreams:
+            for own in upstream.urls:
+                if (inner := _within(own, url.hostname, port, target)) is not None:
+                    return find(self._router_among(upstream.name), inner)
+        return None
+
+    def _router_among(self, upstream: str | None) -> Router[Destination]:
+        """The routes to one upstream or, for None, the routes that name a host."""
+        key = upstream or ""
+        if key not in self._routers_by_upstream:
+            self._routers_by_upstream[key] = self._router_for(
+                each
+                for each in self._destinations
+                if (each.route.settings.upstream == key if key else each.route.settings.match.host)
+            )
+        return self._routers_by_upstream[key]
+
+    @staticmethod
+    def _router_for(destinations: Iterable[Destination]) -> Router[Destination]:
+        return Router((each.route.settings.match, each) for each in destinations)
+
+
+def _within(own: Url, host: str | None, port: int | None, target: str) -> str | None:
+    """The target below an upstream's URL, if it lies there."""
+    ports = (port,) if port else (80, 443)
+    if host != own.address.host.lower() or own.address.port not in ports:
+        return None
+    rest = target.removeprefix(own.base_path)
+    if not target.startswith(own.base_path) or rest[:1] not in ("", "/", "?"):
+        return None
+    return rest if rest.startswith("/") else "/" + rest

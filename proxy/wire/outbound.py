@@ -1,0 +1,75 @@
+"""The head that an upstream gets: the caller's own, with the changes that the policy asks for."""
+
+from proxy.engine.attempt import Attempt
+from proxy.engine.message import Request, encode, overridden
+from proxy.policy.settings import Field, Upstream, Url
+from proxy.wire.fields import is_forwarding, lines
+
+
+class HeadWriter:
+    def __init__(self, upstream: Upstream, url: Url) -> None:
+        self._base_path = url.base_path
+        self._own_host = encode(url.authority)
+        mode = upstream.host_header
+        if mode == "auto":
+            mode = "preserve" if url.nearby else "rewrite"
+        self._host = {"preserve": None, "rewrite": self._own_host}.get(mode, encode(mode))
+        choice = upstream.forwarded_headers
+        self._forwards = url.nearby if choice is None else choice
+        self._hides_caller = choice is None and not url.nearby
+        self._set = upstream.set_headers
+        self._removed = {encode(name) for name in upstream.remove_headers}
+        self._edits = bool(self._host or self._set or self._removed)
+
+    def head(self, attempt: Attempt) -> bytes:
+        request = attempt.request
+        target, fields, added = request.target, request.fields, ""
+        if self._base_path and target != "*":
+            target = self._base_path + target
+        if self._edits or request.forwarded or request.host is None:
+            fields = self._edited(request)
+        elif self._forwards:
+            added = _forwarding_lines(request)
+        if attempt.fields:
+            fields = overridden(fields, attempt.fields)
+        return b"%b%b%b\r\n" % (
+            encode(f"{request.method} {target} HTTP/1.1\r\n"),
+            lines(fields),
+            encode(added),
+        )
+
+    def _edited(self, request: Request) -> list[Field]:
+        fields = request.fields
+        if request.host is None:
+            fields = [(b"Host", self._host or self._own_host), *fields]
+        elif self._host:
+            fields = [(name, self._host if name.lower() == b"host" else v) for name, v in fields]
+        if self._forwards:
+            fields = _with_forwarding(fields, request)
+        elif self._hides_caller and request.forwarded:
+            fields = [field for field in fields if not is_forwarding(field[0].lower())]
+        if self._removed:
+            fields = [field for field in fields if field[0].lower() not in self._removed]
+        return overridden(fields, self._set) if self._set else fields
+
+
+def _forwarding_lines(request: Request) -> str:
+    """As text, since formatting it at once is far cheaper than building three fields."""
+    caller = f"X-Forwarded-For: {request.peer}\r\n" if request.peer else ""
+    host = f"X-Forwarded-Host: {request.host}\r\n" if request.host else ""
+    return f"{caller}X-Forwarded-Proto: http\r\n{host}"
+
+
+def _with_forwarding(fields: list[Field], request: Request) -> list[Field]:
+    """A trusted proxy's list of callers is extended, and its word on the rest stands."""
+    fields = list(fields)
+    present = {name.lower(): index for index, (name, _) in enumerate(fields)}
+    for line in encode(_forwarding_lines(request)).splitlines():
+        name, _, value = line.partition(b": ")
+        index = present.get(name.lower())
+        if index is None:
+            fields.append((name, value))
+        elif name == b"X-Forwarded-For":
+            name, earlier = fields[index]
+            fields[index] = name, earlier + b", " + value if earlier else value
+    return fields

@@ -1,0 +1,98 @@
+"""The data port: it listens, ends connections that have gone quiet, and drains."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+import stat
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+from aiohttp import web
+
+from proxy.engine.quota import Quotas
+from proxy.policy.settings import Address
+from proxy.wire.caller import CallerConnection
+from proxy.wire.intake import Intake, Refused
+
+BACKLOG = 4096
+SWEEP = 1.0
+KEEP_ALIVE = 3600.0  # longer than callers keep theirs, so that they never race our close
+LAST_CALL = 0.5  # a request may be on its way over a connection that looks idle
+
+
+async def listen(factory: Callable[[], asyncio.Protocol], address: Address) -> asyncio.Server:
+    """Raises OSError."""
+    loop = asyncio.get_running_loop()
+    if address.socket_path is None:
+        return await loop.create_server(factory, address.host, address.port, backlog=BACKLOG)
+    _refuse_live_socket(address.socket_path)
+    return await loop.create_unix_server(factory, address.socket_path, backlog=BACKLOG)
+
+
+def bound_address(listener: asyncio.Server) -> Address:
+    name = listener.sockets[0].getsockname()
+    return Address(socket_path=name) if isinstance(name, str) else Address(*name[:2])
+
+
+def _refuse_live_socket(path: str) -> None:
+    """asyncio removes a socket file that is in its way, even one that is being served."""
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == 0:
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+
+
+def _unused(request: Any) -> NoReturn:
+    raise AssertionError("CallerConnection answers requests itself")
+
+
+class Server(web.Server):
+    def __init__(
+        self, intake: Intake, quotas: Quotas, on_refusal: Callable[[int, str], None]
+    ) -> None:
+        super().__init__(_unused, handler_cancellation=True)
+        self.quotas = quotas
+        self.on_refusal = on_refusal
+        self.draining = False  # every response says `Connection: close`
+        self.use(intake)
+        self._sweeper = self._loop.call_later(SWEEP, self._sweep)
+
+    def __call__(self) -> CallerConnection:
+        return CallerConnection(self, self._loop)
+
+    def use(self, intake: Intake) -> None:
+        """For requests from now on."""
+        self.intake = intake
+        self.head_limit = intake.settings.limits.header_size
+
+    @property
+    def callers(self) -> list[CallerConnection]:
+        return cast(list[CallerConnection], self.connections)
+
+    async def drain(self, grace: float) -> None:
+        """Lets requests finish, uploads included, which aiohttp's own shutdown would stall."""
+        self.draining = True
+        self._sweeper.cancel()
+        began = self._loop.time()
+        await asyncio.sleep(0.01)  # for connections that were accepted but not yet set up
+        while self.callers and (waited := self._loop.time() - began) < grace:
+            for caller in self.callers if waited >= LAST_CALL else ():
+                if caller.between_requests and not caller.partial_head:
+                    caller.force_close()
+            await asyncio.sleep(0.02)
+        for caller in self.callers:
+            caller.reset()
+        while self.callers:
+            await asyncio.sleep(0.001)
+
+    def _sweep(self) -> None:
+        self._sweeper = self._loop.call_later(SWEEP, self._sweep)
+        for caller in self.callers:
+            if caller.between_requests:
+                caller.quiet_for += SWEEP
+                caller.head_pending_for += SWEEP if caller.partial_head else 0
+                if caller.head_pending_for > self.intake.head_timeout:
+                    caller.refuse(Refused(408, "The request's head did not arrive in time."))
+                elif caller.quiet_for > KEEP_ALIVE:
+                    caller.force_close()

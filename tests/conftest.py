@@ -1,0 +1,57 @@
+import json
+import logging
+
+import pytest
+import uvloop
+from hypothesis import settings
+
+from proxy.app.service import Service
+from proxy.config import parse_policy
+from tests.support.sockets import Upstream
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+async def upstream():
+    """`await upstream(503, 200)` starts a scripted upstream."""
+    started = []
+
+    async def start(*script, **options):
+        started.append(await Upstream(list(script or [200]), **options).start())
+        return started[-1]
+
+    yield start
+    for each in started:
+        await each.stop()
+
+
+@pytest.fixture
+async def proxy(caplog):
+    """`await proxy(url, key=value, ...)` starts the real service with those top-level keys.
+
+    Backoff is short unless `defaults` says otherwise. The result has `port`.
+    """
+    started = []
+
+    async def start(upstream=None, **keys):
+        policy = {"listen": "127.0.0.1:0", "admin": "off", **keys}
+        policy["defaults"] = {"backoff": {"base": "2ms"}, **keys.get("defaults", {})}
+        if upstream is not None:
+            policy["upstream"] = getattr(upstream, "url", upstream)
+        service = Service(parse_policy(json.dumps(policy).encode()))
+        await service.start()
+        service.port = service.address.port
+        started.append(service)
+        return service
+
+    yield start
+    for service in started:
+        await service.stop(delay=0, grace=0)
+    crashes = [each for each in caplog.get_records("call") if each.exc_info]
+    assert not [logging.Formatter().format(each) for each in crashes]
