@@ -1,0 +1,45 @@
+# Each target sets up what it needs in .venv. Python 3.11 or newer: make PYTHON=python3.13 test
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint bench soak pins
+
+help: ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## /make \1	/p' Makefile
+
+demo: $(VENV)/.with-run ## Show a faulty service with and without the proxy
+	@$(BIN)/retry-proxy demo
+
+test: $(VENV)/.with-test ## Run the tests; ARGS go to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.with-lint ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict -p proxy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.with-test ## Measure faults and overhead beside the proxies that are installed
+	@bash .ci/install-programs wrk=wrk nginx=nginx-light
+	$(BIN)/python -m bench
+
+soak: $(VENV)/.with-run ## Run twenty minutes of mixed traffic, then each abuse
+	$(BIN)/python -m bench.soak $(ARGS)
+
+pins: $(BIN)/python ## Update the versions that the image installs
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra otel \
+		--no-annotate --custom-compile-command "make pins" pyproject.toml -o requirements.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed; name it, as in PYTHON=python3.13" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+EXTRAS_test := [test]
+EXTRAS_lint := [otel,lint]
+
+$(VENV)/.with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS_$*)'
+	@touch $@
