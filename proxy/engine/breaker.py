@@ -11,11 +11,12 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.circuit import Circuit, Line
+from proxy.engine.circuit import AT_ONCE, Circuit, Line
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
 from proxy.policy.outcome import Stop
-from proxy.policy.streaks import Streaks, prefixes
+from proxy.policy.release import Release
+from proxy.policy.streaks import Streaks
 
 if TYPE_CHECKING:
     from proxy.engine.exchange import Exchange
@@ -27,10 +28,6 @@ TICK = 0.025
 IDLE_TICK = 1.0
 GRACE = 0.45  # past max_wait, long enough for one more probe
 PROBE_SOONEST, PROBE_LATEST = 0.1, 0.25
-
-
-def outlasting(slowest_failure: float) -> float:
-    return 0.05 + 3 * slowest_failure
 
 
 class Breaker:
@@ -53,6 +50,7 @@ class Breaker:
         self._timer: asyncio.TimerHandle | None = None
         self._ticks_at = 0.0
         self._next_probe = 0.0
+        self._release: Release | None = None
 
     @property
     def state(self) -> str:
@@ -65,7 +63,7 @@ class Breaker:
         if self._upstream.down_since is not None and exchange.route.waits_for_address:
             self._upstream.on_recovery[self._address_up] = None
             return self._open(ADDRESS, self._upstream.down_since)
-        keys = (*prefixes(exchange.request.path), ADDRESS)
+        keys = (*exchange.prefixes, ADDRESS)
         found = [self.circuits[key] for key in keys if key in self.circuits]
         return next((each for each in found if each.open), found[0] if found else None)
 
@@ -103,11 +101,12 @@ class Breaker:
         circuit = self.circuit_for(exchange)
         if circuit is None or not circuit.open:
             return False
-        return exchange.ticket not in circuit.probes
+        ticket = exchange.ticket
+        return ticket is None or ticket.circuit is not circuit or ticket.release is not None
 
     def report(self, exchange: "Exchange", attempt: Attempt) -> None:
         failure, ticket, now = attempt.failure, attempt.ticket, self._loop.time()
-        sent, path = attempt.started_at, prefixes(exchange.request.path)
+        sent, path = attempt.started_at, exchange.prefixes
         failed = failure is not None and failure.blames_upstream
         succeeded = attempt.response is not None and not failed
         if ticket is not None:
@@ -120,12 +119,14 @@ class Breaker:
         if not self.circuits and not self.streaks.open:
             return
         self._follow_streaks(path)
+        for circuit in filter(None, map(self.circuits.get, path if succeeded else ())):
+            if circuit.repeatable:
+                circuit.probe_soon()  # an upstream that is only full has just made room
         if ticket is not None:
-            release = ticket.circuit.release
-            if succeeded and release:
-                ticket.circuit.proven = not ticket.circuit.open
-                release.succeeded(now - sent, now)
-            elif failed and ticket.release:
+            ticket.circuit.proven |= succeeded and not ticket.circuit.open
+            if ticket.release and succeeded:
+                ticket.release.succeeded(now - sent, now)
+            elif ticket.release and failed:
                 ticket.release.failed(sent, ticket.level, now)
             ticket.circuit.let_through()
 
@@ -159,12 +160,9 @@ class Breaker:
                 # A prefix that takes over from a shorter one has been failing for as long.
                 around = (self.circuits.get(shorter) for shorter in path[index + 1 :])
                 since = min((each.opened_at for each in around if each and each.open), default=now)
-                circuit = self._open(prefix, since)
+                self._open(prefix, since).timed_out = self.streaks.open[prefix].timed_out
             elif circuit is not None and circuit.open:
                 self._close(prefix, circuit)
-            if circuit is not None and (streak := self.streaks.table.get(prefix)):
-                circuit.slowest_failure = max(circuit.slowest_failure, streak.slowest)
-                circuit.timed_out = streak.timed_out if circuit.open else circuit.timed_out
 
     def _open(self, key: str, since: float) -> Circuit:
         circuit = self.circuits.get(key)
@@ -182,10 +180,13 @@ class Breaker:
 
     def _close(self, key: str, circuit: Circuit) -> None:
         log.info("breaker closed", extra=self._about(key, circuit))
-        circuit.close(self.attempt_timeout)
+        # With attempts still under way the upstream was busy, not down: keep what was learnt.
+        if self._release is None or not self._release.in_flight:
+            self._release = Release(self._loop.time(), self.attempt_timeout)
+        circuit.close(self._release)
         circuit.let_through()
         for other in self.circuits.values():
-            other.probed_at = float("-inf")  # what has cured one may have cured them all
+            other.probe_soon()  # what has cured one may have cured them all
         self._tick_within(TICK)
 
     def _address_up(self) -> None:
@@ -203,9 +204,11 @@ class Breaker:
     def _tick(self) -> None:
         self._timer, now = None, self._loop.time()
         self.streaks.expire(now)
+        for key in list(self.streaks.open):
+            self.streaks.end_if_outlasted(key, now)
         for key, circuit in list(self.circuits.items()):
             if circuit.open and key != ADDRESS:
-                self._close_if_outlasted(key, circuit, now)
+                self._follow_streaks([key])
             elif circuit.open and not circuit.waiting and self._upstream.retired:
                 self._upstream.on_recovery.pop(self._address_up, None)
                 del self.circuits[key]
@@ -215,19 +218,8 @@ class Breaker:
                 circuit.let_all_go()
         self._probe(now)
         if self.circuits:
-            busy = any(each.waiting or each.probes for each in self.circuits.values())
+            busy = any(each.waiting or now - each.probed_at < IDLE_TICK for each in self.circuits.values())
             self._tick_within(TICK if busy else IDLE_TICK)
-
-    def _close_if_outlasted(self, key: str, circuit: Circuit, now: float) -> None:
-        """Where answers are slow, the absence of a quick failure is the first sign of recovery."""
-        for ticket in () if circuit.timed_out else circuit.probes:
-            probe = ticket.attempt
-            if probe and now - (probe.written_at or now) > outlasting(circuit.slowest_failure):
-                path = prefixes(probe.request.path)
-                self.streaks.succeeded(path, probe.started_at, now)
-                self._follow_streaks(path)
-                break
-        self._follow_streaks([key])
 
     def _probe(self, now: float) -> None:
         """All circuits share one pace, and the young ones, often false alarms, go more often."""
@@ -237,7 +229,7 @@ class Breaker:
 
         held = [each for key, each in self.circuits.items() if each.open and key != ADDRESS]
         lines = {each: line for each in held if (line := self._probe_line(each, held, now))}
-        due = [each for each in lines if each.probed_at == float("-inf")]
+        due = [each for each in lines if each.probed_at == AT_ONCE]
         if lines and not due and now >= self._next_probe:
             due = [min(lines, key=lambda each: each.probed_at + min(1, pause(each)))]
         for circuit in due:
@@ -256,7 +248,7 @@ class Breaker:
         return circuit.unrepeatable
 
     def _resemblance(self, exchange: "Exchange") -> int:
-        return self.streaks.resemblance(prefixes(exchange.request.path))
+        return self.streaks.resemblance(exchange.prefixes)
 
     def _about(self, key: str, circuit: Circuit) -> dict[str, object]:
         scope = {"cause": "unreachable"} if key == ADDRESS else {"prefix": key or "/"}

@@ -5,22 +5,20 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from proxy.policy.release import Release
+from proxy.policy.release import Release, Schedule
 
 if TYPE_CHECKING:
-    from proxy.engine.attempt import Attempt
     from proxy.engine.exchange import Exchange
 
 Line = OrderedDict["Exchange", None]
 
 PROBE_CANDIDATES = 64
+AT_ONCE = float("-inf")
 CALM = 5.0  # with nobody waiting for this long, a release is over
 
 
 class Ticket:
     """Lets one attempt past a circuit: as a probe, or as part of a release."""
-
-    attempt: "Attempt | None" = None
 
     def __init__(self, circuit: "Circuit", release: Release | None) -> None:
         self.circuit = circuit
@@ -29,16 +27,11 @@ class Ticket:
         self._counted = True
         if release:
             release.in_flight += 1
-        else:
-            circuit.probes[self] = None
 
     def settle(self) -> None:
-        if self._counted:
+        if self._counted and self.release:
             self._counted = False
-            self.attempt = None
-            if self.release:
-                self.release.in_flight -= 1
-            self.circuit.probes.pop(self, None)
+            self.release.in_flight -= 1
 
     def free(self) -> None:
         self.settle()
@@ -54,18 +47,21 @@ class Circuit:
         self.opened_at = opened_at
         self.proven = False  # a success has come since it opened, not only a lack of failure
         self.release: Release | None = None
-        self.probes: dict[Ticket, None] = {}
         self.probed_at = clock()
-        self.slowest_failure = 0.0
         self.timed_out = False
         self.repeatable: Line = OrderedDict()
         self.unrepeatable: Line = OrderedDict()
         self.newcomers: Line = OrderedDict()  # arrived during the release
         self._busy_at = clock()
+        self._schedule = Schedule(0, 0, clock())
+
+    @property
+    def backlog(self) -> int:
+        return len(self.repeatable) + len(self.unrepeatable)
 
     @property
     def waiting(self) -> int:
-        return len(self.repeatable) + len(self.unrepeatable) + len(self.newcomers)
+        return self.backlog + len(self.newcomers)
 
     def backlog_for(self, exchange: "Exchange") -> Line:
         return self.repeatable if exchange.ledger.traits.repeatable else self.unrepeatable
@@ -74,20 +70,17 @@ class Circuit:
         if self.proven:
             self.opened_at = opened_at
         self.open, self.proven, self.probed_at = True, False, self._clock()
-        while self.newcomers:
-            exchange, _ = self.newcomers.popitem(last=False)
-            exchange.move_to(self.backlog_for(exchange))
+        self._newcomers_join_backlog()
 
-    def close(self, attempt_timeout: float | None) -> None:
-        self.open = False
-        self._busy_at = self._clock()
-        # With attempts still under way the upstream was busy, not down: keep what was learnt.
-        if self.release is None or not self.release.in_flight:
-            self.release = Release(self._clock(), attempt_timeout)
-        self.release.after_timeouts = self.timed_out
+    def close(self, release: Release) -> None:
+        now = self._busy_at = self._clock()
+        self.open, self.release, release.after_timeouts = False, release, self.timed_out
+        oldest = (next(iter(line)) for line in (self.repeatable, self.unrepeatable) if line)
+        held = max((each.held + now - each.since for each in oldest), default=0)
+        self._schedule = Schedule(self.backlog, held, now)
 
     def finished(self, now: float) -> bool:
-        if self.open or self.repeatable or self.unrepeatable:
+        if self.open or self.backlog:
             return False
         if self.proven and not self.timed_out:
             return True
@@ -106,6 +99,9 @@ class Circuit:
         self.admit(exchange)
         return True
 
+    def probe_soon(self) -> None:
+        self.probed_at = AT_ONCE
+
     def send_probe(self, line: Line, resemblance: Callable[["Exchange"], int]) -> None:
         """Of the newest waiters, the one least like the failures and least often tried."""
         candidates = islice(reversed(line), PROBE_CANDIDATES)
@@ -114,7 +110,7 @@ class Circuit:
     def tick(self, now: float) -> None:
         if self.release is not None and not self.open and self.waiting:
             self._busy_at = now
-            if self.repeatable or self.unrepeatable:
+            if self.backlog:
                 self.release.unstall(now)
             self.let_through()
 
@@ -123,21 +119,31 @@ class Circuit:
         if self.open or release is None or not self.waiting:
             return
         now = self._clock()
+        if release.congested(now):
+            self._newcomers_join_backlog()
         patience = release.patience(now)
         while self.newcomers and now - (oldest := next(iter(self.newcomers))).since >= patience:
             self._let_go(oldest)
-        while release.has_room and self.waiting:
-            if not self.newcomers:
-                release.backlog_moved(now)
-            self._let_go(self._next(release))
+        may_overrun = not release.after_timeouts and not release.congested(now)
+        while may_overrun and self.backlog and self._schedule.behind(self.backlog, now):
+            self._let_go(self._next(release, self.repeatable, self.unrepeatable))
+        while release.has_room and self.newcomers:
+            self._let_go(self._next(release, self.newcomers))
+        while release.has_room and self.backlog:
+            release.backlog_moved(now)
+            self._let_go(self._next(release, self.repeatable, self.unrepeatable))
 
     def let_all_go(self) -> None:
         for line in (self.repeatable, self.unrepeatable, self.newcomers):
             while line:
                 line.popitem(last=False)[0].wake()
 
-    def _next(self, release: Release) -> "Exchange":
-        lines = [self.newcomers] if self.newcomers else [self.repeatable, self.unrepeatable]
+    def _newcomers_join_backlog(self) -> None:
+        while self.newcomers:
+            exchange = next(iter(self.newcomers))
+            exchange.move_to(self.backlog_for(exchange))
+
+    def _next(self, release: Release, *lines: Line) -> "Exchange":
         if release.after_timeouts:
             # Those who have waited longest are the likeliest to give up before their answer.
             return max((next(reversed(line)) for line in lines if line), key=lambda x: x.since)

@@ -21,6 +21,7 @@ from proxy.policy.classify import classify_fault, classify_response
 from proxy.policy.outcome import Failure, Stop
 from proxy.policy.retry import Circumstances, Ledger, Traits, decide
 from proxy.policy.settings import Field
+from proxy.policy.streaks import prefixes
 
 if TYPE_CHECKING:
     from proxy.engine.circuit import Line, Ticket
@@ -107,6 +108,10 @@ class Exchange:
         traits = Traits.of(retry, request.method, request.headers)
         return Ledger(traits, min(most, retry.max_retries))
 
+    @cached_property
+    def prefixes(self) -> list[str]:
+        return prefixes(self.request.path)
+
     def time_left(self) -> float:
         return self.deadline.at - self.route.loop.time() if self.deadline else FOREVER
 
@@ -127,6 +132,9 @@ class Exchange:
             attempt.cautious = True
         if request.stamp is not None:
             attempt.fields = (*attempt.fields, *request.stamp(attempt))
+        breaker = route.gate.breaker
+        if breaker is not None and breaker.streaks.table:
+            breaker.streaks.sent(self.prefixes, attempt)
         server.endpoint.send(attempt)
         if self.deadline is not None and attempt.ended_at is None:
             attempt.watch(self.deadline)
@@ -244,8 +252,7 @@ class Exchange:
         return stop
 
     def _describe(self, attempt: Attempt, hedge: bool) -> None:
-        if self.ticket is not None:
-            attempt.ticket, self.ticket.attempt, self.ticket = self.ticket, attempt, None
+        attempt.ticket, self.ticket = self.ticket, None
         attempt.hedge, attempt.delay, self._delay = hedge, self._delay, 0.0
         attempt.retry = self.ledger.retries
         if attempt.retry:

@@ -7,11 +7,25 @@ ways: it sheds load above some concurrency (a wall), or it queues and its answer
 
 FIRST_LIMIT = 10.0
 LEAST_LIMIT = 2.0
-BELOW_WALL = 0.8
+BELOW_WALL = 0.9
 USELESS_CUTS = 3
-STALL_GROWTH = 1.25
+LARGEST_STEP = 6  # so that running into a wall does not look like an outage
 STALL = 0.02
 MOST_PATIENCE = 0.25
+LASTS = 2  # times as long as its callers were held, at most; so a false alarm is soon over
+SHORTEST = 0.25
+
+
+class Schedule:
+    """The slowest that a backlog may shrink. Holding it any longer does more harm than good."""
+
+    def __init__(self, backlog: int, oldest_wait: float, now: float) -> None:
+        lasts = max(SHORTEST, LASTS * oldest_wait)
+        self._per_second = backlog / lasts
+        self._ends_at = now + lasts
+
+    def behind(self, backlog: int, now: float) -> bool:
+        return backlog - 1 >= self._per_second * (self._ends_at - now)
 
 
 class Release:
@@ -53,9 +67,12 @@ class Release:
 
     def unstall(self, now: float) -> None:
         """Long polls, slow answers or new callers can fill the limit; the backlog must move."""
-        stall = STALL if self._wall is None else 0.1 + 2 * self._latency
-        if now - self._backlog_moved_at >= stall and not self.congested(now):
-            self.limit = max(self.limit, self.in_flight) * STALL_GROWTH
+        moved = self._backlog_moved_at
+        if self.after_timeouts and self._answers:
+            moved = max(moved, self._answered_at + 2 * self._latency)
+        if self._wall is None and now - moved >= STALL and not self.congested(now):
+            level = max(self.limit, self.in_flight)
+            self.limit = level + min(level / 4, LARGEST_STEP)
 
     def succeeded(self, latency: float, now: float) -> None:
         self._answers += 1
@@ -77,7 +94,7 @@ class Release:
             return
         if self._wall is None or sent >= self._cut_at:
             self._cut_at = now
-            self._useless_cuts += self._wall is not None and level < 0.9 * self._wall
+            self._useless_cuts += self._wall is not None and level < 0.95 * self._wall
         if self._useless_cuts >= USELESS_CUTS:
             self._wall = None  # it fails whatever the load, so holding back gains nothing
         else:
