@@ -1,0 +1,92 @@
+"""Plays a scenario over loopback twice at once: straight to an upstream, and through the proxy."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+
+import aiohttp
+from aiohttp import web
+
+from proxy.lab.faults import FaultyUpstream
+from proxy.lab.scenarios import SCENARIOS, Call, Scenario
+from proxy.lab.server import FREE_PORT, DemoServer, proxy_before, respond
+from proxy.policy.settings import Address
+
+ACTS = (
+    replace(SCENARIOS["flaky"], rate=100, seconds=2.5, share=0.2),
+    replace(SCENARIOS["blip"], rate=100, seconds=3, start=0.5, length=2),
+    replace(SCENARIOS["restart"], rate=100, seconds=3, start=0.5, length=2),
+)
+QUIET = b"log: {level: error, requests: off}"
+CALL_HEADER = "X-Demo-Call"
+
+
+class Lane:
+    """One set of callers, with an upstream to itself so that the lanes cannot affect each other."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        random = Random(scenario.seed)
+        self.calls = scenario.calls(random)
+        self.finished: list[Call] = []
+        self.upstream = DemoServer(self._serve)
+        self._scenario = scenario
+        self._faults = FaultyUpstream(scenario, random)
+        self._clock = asyncio.get_running_loop().time
+        self._began = self._clock()
+
+    async def run(self, address: Address, on_answer: Callable[[], object]) -> None:
+        # aiohttp resends a request by itself when a reused connection fails, so none is reused.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(self._scenario.patience)
+        self._began = self._clock()
+        async with (
+            aiohttp.ClientSession(
+                f"http://{address}", connector=connector, timeout=timeout
+            ) as http,
+            asyncio.TaskGroup() as group,
+        ):
+            if self._scenario.closed:
+                group.create_task(self._restart())
+            for number, call in enumerate(self.calls):
+                await asyncio.sleep(call.at - self._now())
+                task = group.create_task(self._call(http, number))
+                task.add_done_callback(lambda _: on_answer())
+
+    def _now(self) -> float:
+        return self._clock() - self._began
+
+    async def _restart(self) -> None:
+        await asyncio.sleep(self._scenario.start)
+        await self.upstream.restart(self._scenario.end - self._scenario.start)
+
+    async def _serve(self, request: web.BaseRequest) -> web.Response:
+        if CALL_HEADER in request.headers:
+            self.calls[int(request.headers[CALL_HEADER])].hits.append(self._now())
+        return await respond(self._faults.receive(self._now()))
+
+    async def _call(self, http: aiohttp.ClientSession, number: int) -> None:
+        call, began = self.calls[number], self._now()
+        body = {"order": number} if call.method == "POST" else None
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            headers = {CALL_HEADER: str(number)}
+            async with http.request(call.method, call.path, headers=headers, json=body) as response:
+                await response.read()
+                call.ok = response.ok
+        call.latency = self._now() - began
+        self.finished.append(call)
+
+
+async def play(scenario: Scenario, on_answer: Callable[[Lane, Lane], object]) -> tuple[Lane, Lane]:
+    """The direct lane comes first, then the proxied one."""
+    direct, proxied = Lane(scenario), Lane(scenario)
+    async with (
+        direct.upstream,
+        proxied.upstream,
+        proxy_before(proxied.upstream, str(FREE_PORT), "off", QUIET) as proxy,
+        asyncio.TaskGroup() as group,
+    ):
+        for lane, address in ((direct, direct.upstream.address), (proxied, proxy.address)):
+            group.create_task(lane.run(address, lambda: on_answer(direct, proxied)))
+    return direct, proxied

@@ -1,0 +1,53 @@
+"""What a run cost the callers and the upstream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from proxy.lab.scenarios import Call
+from proxy.policy.settings import Retry
+
+IDEMPOTENT = Retry().idempotent_methods
+
+
+@dataclass(frozen=True)
+class Figures:
+    requests: int
+    errors: int
+    error_percent: float
+    fallbacks: int
+    p50_seconds: float
+    p99_seconds: float
+    upstream_requests: int
+    load: float  # upstream requests for each caller's request
+    writes: int  # that are not idempotent
+    duplicates: int  # such writes that the upstream received more than once
+
+    @classmethod
+    def of(cls, calls: Sequence[Call]) -> "Figures":
+        latencies = sorted(call.latency for call in calls) or [0.0]
+        errors = sum(not call.ok for call in calls)
+        hits = sum(len(call.hits) for call in calls)
+        writes = [call for call in calls if call.method not in IDEMPOTENT]
+        return cls(
+            requests=len(calls),
+            errors=errors,
+            error_percent=round(100 * errors / (len(calls) or 1), 4),
+            fallbacks=sum(call.fell_back for call in calls),
+            p50_seconds=round(latencies[len(latencies) // 2], 6),
+            p99_seconds=round(latencies[int(len(latencies) * 0.99)], 6),
+            upstream_requests=hits,
+            load=round(hits / (len(calls) or 1), 4),
+            writes=len(writes),
+            duplicates=sum(len(call.hits) > 1 for call in writes),
+        )
+
+
+def percent(value: float) -> str:
+    """A few errors never round to none."""
+    if 0 < value < 0.05:
+        return "<0.1%"
+    return f"{value:.0f}%" if value in (0, 100) else f"{value:.1f}%"
+
+
+def latency(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}ms" if seconds < 0.9995 else f"{seconds:.1f}s"

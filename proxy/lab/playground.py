@@ -1,0 +1,59 @@
+"""Upstreams that stay up, for a person to try the proxy on."""
+
+import asyncio
+from random import Random
+
+from aiohttp import web
+
+from proxy.lab.faults import FaultyUpstream, Reply
+from proxy.lab.scenarios import SCENARIOS
+from proxy.lab.server import DemoServer, respond
+
+FLAKY = SCENARIOS["flaky"]
+FAULT_SECONDS = 3.0
+
+
+class Flaky:
+    def __init__(self, random: Random) -> None:
+        self._faults = FaultyUpstream(FLAKY, random)
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        return await respond(self._faults.receive(now=0))
+
+
+class Playground(Flaky):
+    """Flaky for all but POSTs, which it counts. `POST /blip` and `/restart` start those faults."""
+
+    def __init__(self, random: Random, fault_seconds: float = FAULT_SECONDS) -> None:
+        super().__init__(random)
+        self.server = DemoServer(self.handle)
+        self._seconds = fault_seconds
+        self._blip_ends = 0.0
+        self._posts = 0
+        self._restart: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> "Playground":
+        await self.server.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._restart is not None:
+            self._restart.cancel()
+        await self.server.__aexit__()
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        now = asyncio.get_running_loop().time()
+        match request.method, request.path:
+            case "POST", "/blip":
+                self._blip_ends = now + self._seconds
+                return web.Response(text=f"answering 503 for {self._seconds:g}s\n")
+            case "POST", "/restart":
+                if self._restart is None or self._restart.done():
+                    self._restart = asyncio.create_task(self.server.restart(self._seconds))
+                return web.Response(text=f"closing the port for {self._seconds:g}s\n")
+            case _ if now < self._blip_ends:
+                return await respond(Reply(503, FLAKY.latency))
+            case "POST", _:
+                self._posts += 1
+                return web.Response(status=201, text=f"POSTs received so far: {self._posts}\n")
+        return await super().handle(request)

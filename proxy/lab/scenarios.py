@@ -1,0 +1,139 @@
+"""Who calls when, and what goes wrong meanwhile. Times are seconds from the start of a run."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Literal
+
+from proxy.policy.durations import format_duration
+
+PATHS = 10_000
+
+
+@dataclass(slots=True)
+class Call:
+    """One caller's request, and what became of it."""
+
+    at: float
+    method: str
+    path: str
+    hits: list[float] = field(default_factory=list)  # when the upstream received it
+    ok: bool = False
+    fell_back: bool = False
+    latency: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    seconds: float = 8  # for which callers keep arriving
+    rate: float = 150
+    methods: tuple[str, ...] = ("GET",)
+    patience: float = 20  # a caller leaves after this long
+    sidecars: int = 1
+    seed: int = 1
+
+    latency: float = 0.001
+    capacity: float | None = None  # requests per second
+    excess: Literal["queue", "throttle", "shed"] = "queue"
+
+    # The fault. Without a length, it lasts for the whole run.
+    start: float = 0
+    length: float | None = None
+    share: float = 0  # of attempts, which get a 503
+    closed: bool = False  # the upstream's port
+    surge: float = 1  # multiplies the rate
+    crowd: int = 0  # callers who arrive together as it starts
+
+    attempt_timeout: float | None = None  # for the contenders that come without a policy file
+
+    @property
+    def end(self) -> float:
+        return float("inf") if self.length is None else self.start + self.length
+
+    def in_fault(self, now: float) -> bool:
+        return self.start <= now < self.end
+
+    def listening(self, now: float) -> bool:
+        return not (self.closed and self.in_fault(now))
+
+    def calls(self, random: Random) -> list[Call]:
+        """Callers arrive independently, and do not wait for one another."""
+        calls = [self._call(self.start, random) for _ in range(self.crowd)]
+        at = 0.0
+        while self.rate:
+            at += random.expovariate(self.rate * (self.surge if self.in_fault(at) else 1))
+            if at >= self.seconds:
+                break
+            calls.append(self._call(at, random))
+        return sorted(calls, key=lambda call: call.at)
+
+    def _call(self, at: float, random: Random) -> Call:
+        method = random.choice(self.methods) if len(self.methods) > 1 else self.methods[0]
+        return Call(at, method, f"/items/{random.randrange(PATHS)}")
+
+    def describe_fault(self) -> str:
+        parts = []
+        if self.crowd:
+            parts.append(f"{self.crowd:,} callers arrive at once")
+        if self.surge != 1:
+            parts.append(f"traffic is {self.surge:g} times the usual")
+        if self.closed:
+            parts.append("the upstream's port is closed")
+        elif self.share:
+            which = "every attempt gets" if self.share == 1 else f"{self.share:.0%} of attempts get"
+            parts.append(f"{which} a 503")
+        text = " and ".join(parts)
+        if text and self.length is not None:
+            text += f" for {format_duration(self.length)}"
+        return text
+
+    def describe(self) -> str:
+        sentences = [self.describe_fault()]
+        if self.capacity:
+            fate = {"queue": "queues", "throttle": "answers 429 to", "shed": "answers 503 to"}
+            serves = f"the upstream serves {self.capacity:,g} requests/s"
+            sentences.append(f"{serves} and {fate[self.excess]} the rest")
+        if self.rate:
+            sentences.append(
+                f"callers send {self.rate:,g} requests/s ({', '.join(self.methods)}) "
+                f"for {format_duration(self.seconds)}"
+            )
+        sentences.append(f"a caller leaves after {format_duration(self.patience)}")
+        if self.sidecars > 1:
+            sentences.append(f"there are {self.sidecars:,} sidecars")
+        return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences if each)
+
+
+SCENARIOS = {
+    each.name: each
+    for each in (
+        Scenario("flaky", share=0.25),
+        Scenario("blip", start=2, length=3, share=1),
+        Scenario("restart", start=2, length=4, closed=True, methods=("GET", "POST")),
+        Scenario("outage", seconds=20, start=2, length=16, share=1),
+        Scenario(
+            "overload",
+            seconds=16,
+            patience=2,
+            latency=0.02,
+            capacity=200,
+            start=2,
+            length=3,
+            surge=2.5,
+            attempt_timeout=0.5,
+        ),
+        Scenario("throttled", seconds=4, rate=200, capacity=100, excess="throttle"),
+        Scenario(
+            "herd",
+            seconds=4,
+            rate=0,
+            sidecars=1000,
+            capacity=800,
+            excess="shed",
+            start=0.5,
+            length=0.05,
+            share=1,
+            crowd=1000,
+        ),
+    )
+}
