@@ -1,0 +1,102 @@
+"""Blocks whose keys make one value together, and the rules between those keys."""
+
+import os
+from typing import Any
+
+from proxy.config.places import Place, Refused
+from proxy.policy.settings import (
+    Condition,
+    FixedFallback,
+    HeaderWait,
+    Match,
+    StaleFallback,
+    Tls,
+    Upstream,
+    UpstreamFallback,
+)
+
+Values = dict[str, Any]
+
+
+def as_written(values: Values, place: Place) -> Values:
+    return values
+
+
+def beside_policy(file: str, place: Place) -> str:
+    # Symlinks stay unresolved: a ConfigMap's real folder is deleted at its next update.
+    return os.path.join(os.path.dirname(place.source.file), file)
+
+
+def build_tls(values: Values, place: Place) -> Tls:
+    for name in ("ca_file", "cert_file", "key_file"):
+        if name in values:
+            file = values[name] = beside_policy(values[name], place)
+            if not os.path.isfile(file) or not os.access(file, os.R_OK):
+                place[name].fault(
+                    f"{place[name].quote(file)} is not a readable file; "
+                    "a relative path starts at the policy file's folder"
+                )
+    if place["key_file"] and not place["cert_file"]:
+        place["key_file"].fault("is of no use without its certificate; add cert_file")
+    return Tls(**values)
+
+
+def build_upstream(values: Values, place: Place) -> Upstream:
+    """The upstream still lacks its name."""
+    if "urls" not in values:
+        if not place.faulty:
+            place.fault("has no url; add one like url: http://127.0.0.1:8000")
+        raise Refused
+    written = values["urls"]
+    values["urls"] = tuple(dict.fromkeys(entry.url for entry in written))
+    if len({entry.login for entry in written}) > 1:
+        place.fault("its URLs differ in user or password; give all of them the same")
+    elif login := written[0].login:
+        from base64 import b64encode
+
+        headers = values.get("set_headers", ())
+        if any(name.lower() == b"authorization" for name, _ in headers):
+            place["set_headers"].fault("sets Authorization, as the URL's user does; keep one")
+        values["set_headers"] = (*headers, (b"Authorization", b"Basic " + b64encode(login)))
+    upstream = Upstream(name="", **values)
+    if upstream.tls != Tls() and not any(url.secure for url in upstream.urls):
+        place["tls"].fault("has no effect on a plain URL; start the URL with https://")
+    return upstream
+
+
+def build_match(values: Values, place: Place) -> Match:
+    given = [name for name in ("prefix", "path", "regex") if place[name]]
+    if len(given) > 1:
+        place[given[1]].fault(f"cannot be combined with {given[0]}; keep one")
+    return Match(**values)
+
+
+def build_condition(values: Values, place: Place) -> Condition:
+    condition = Condition(**values)
+    if not (condition.statuses or condition.headers or condition.body or place.faulty):
+        place.fault("would hold for every response; add status, headers or body")
+    return condition
+
+
+def build_header_wait(values: Values, place: Place) -> HeaderWait:
+    if "header" not in values:
+        if not place.faulty:
+            place.fault("names no header; add one like header: x-ratelimit-reset")
+        raise Refused
+    return HeaderWait(**values)
+
+
+def build_fallback(values: Values, place: Place) -> object:
+    kinds = [name for name in ("stale", "upstream") if name in values]
+    if place.faulty:
+        raise Refused
+    if not values or (kinds and len(values) > 1):
+        place.refuse("must be of one kind; write stale, or upstream, or status, headers and body")
+    if "stale" in values:
+        return StaleFallback(values["stale"])
+    if "upstream" in values:
+        return UpstreamFallback(values["upstream"])
+    fixed = FixedFallback(**values)
+    if fixed.body and fixed.status in (204, 205, 304):
+        place["body"].fault(f"a {fixed.status} cannot have a body; remove it, or change status")
+    return fixed

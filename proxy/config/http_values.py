@@ -1,0 +1,145 @@
+"""Values that come from HTTP: methods, statuses, headers and paths."""
+
+import re
+from itertools import chain
+
+from proxy.config.faults import Invalid, suggest
+from proxy.config.shapes import ListOf, MapOf, Scalar
+from proxy.config.values import choice, parse_regex
+from proxy.policy.patterns import is_placeholder
+from proxy.policy.targets import match_path
+
+# The methods that aiohttp's parser lets in. A route for any other would never match.
+METHODS = (
+    *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"),
+    *("ACL", "BIND", "CHECKOUT", "COPY", "LINK", "LOCK", "M-SEARCH", "MERGE", "MKACTIVITY"),
+    *("MKCALENDAR", "MKCOL", "MOVE", "NOTIFY", "PROPFIND", "PROPPATCH", "PURGE", "REBIND"),
+    *("REPORT", "SEARCH", "SOURCE", "SUBSCRIBE", "UNBIND", "UNLINK", "UNLOCK", "UNSUBSCRIBE"),
+)
+_OWN_HEADERS = frozenset(
+    {"connection", "content-length", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
+    | {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
+)
+_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_ERROR = choice("connect", "reset", "timeout")
+
+
+def _method(text: str) -> str:
+    if text.upper() not in METHODS:
+        raise Invalid(f"is not a method that the proxy accepts; {suggest(text, METHODS)}")
+    return text.upper()
+
+
+def methods(needs_one: bool = False) -> ListOf:
+    return ListOf(Scalar(_method, "GET", words=METHODS), frozenset, needs_one=needs_one)
+
+
+def statuses(lowest: int = 200, needs_one: bool = False) -> ListOf:
+    pattern = "([0-9])[xX][xX]|([0-9]{3})(?: *- *([0-9]{3}))?"
+
+    def parse(text: str) -> range:
+        parts = re.fullmatch(pattern, text)
+        if not parts:
+            if text.lower() in _ERROR.words:
+                raise Invalid("is not a status; list it under retry.errors")
+            raise Invalid("is not a status; write one like 503, 5xx or 500-504")
+        if parts[1]:
+            first, last = int(parts[1]) * 100, int(parts[1]) * 100 + 99
+        else:
+            first, last = int(parts[2]), int(parts[3] or parts[2])
+        if not lowest <= first <= last <= 599:
+            raise Invalid(f"is out of range; write statuses from {lowest} to 599, the lower first")
+        return range(first, last + 1)
+
+    status = Scalar(parse, "503", pattern=pattern, bounds=(lowest, 599))
+    return ListOf(status, lambda ranges: frozenset(chain(*set(ranges))), needs_one=needs_one)
+
+
+def _error(text: str) -> object:
+    if re.fullmatch("[0-9][0-9xX-]+", text):
+        raise Invalid("is not a kind of error; list it under retry.statuses")
+    return _ERROR.parse(text)
+
+
+def _header_name(text: str) -> str:
+    text = text.strip()
+    if not _TOKEN.fullmatch(text):
+        raise Invalid("is not a header name; use letters, digits and dashes")
+    return text.lower()
+
+
+def _changeable_name(text: str) -> str:
+    name = _header_name(text)
+    if name in _OWN_HEADERS:
+        raise Invalid("is a framing or hop-by-hop header, which the proxy manages; leave it out")
+    if name == "host":
+        raise Invalid("cannot be changed here; use the upstream's host_header")
+    return name
+
+
+def _sent_name(text: str) -> bytes:
+    _changeable_name(text)
+    return text.strip().encode()
+
+
+def _header_value(text: str) -> str:
+    text = text.strip(" \t\r\n")  # a secret that was read from a file ends in a line break
+    if _CONTROL.search(text):
+        raise Invalid("has a line break or a control character; write it on one line")
+    return text
+
+
+def _sent_value(text: str) -> bytes:
+    return _header_value(text).encode(errors="surrogateescape")
+
+
+def _route_path(text: str) -> str:
+    text = text.strip()
+    if not text.startswith("/"):
+        raise Invalid("does not start with a slash; write one like /orders")
+    if "?" in text or "#" in text:
+        raise Invalid("can never match, as a path ends before ? and #; use match.query")
+    if "*" in text:
+        raise Invalid(
+            "has a *, which is no wildcard; use a bare prefix, {name} in a path, or regex"
+        )
+    if re.search(r",\s*/", text):
+        raise Invalid("looks like several paths; write a route for each, or use regex")
+    if not text.isprintable() or re.search(r"/(\.|%2[eE]){1,2}(/|$)", text):
+        raise Invalid("can never match; remove its dot segments and unprintable characters")
+    return match_path(text.replace(" ", "%20"))
+
+
+def _prefix(text: str) -> str:
+    prefix = _route_path(text)
+    if "{" in prefix or "}" in prefix:
+        raise Invalid("has a placeholder, which a prefix cannot have; use path or regex")
+    return prefix.rstrip("/") or "/"
+
+
+def _path(text: str) -> str:
+    path = _route_path(text)
+    for segment in path.split("/"):
+        if segment.startswith(":"):
+            raise Invalid("has a :name segment; write {name}, or use regex for a real colon")
+        if re.search("[{}:]", segment[1:-1]) if is_placeholder(segment) else {*"{}"} & {*segment}:
+            raise Invalid("has a placeholder that is not a whole segment like {id}; use regex")
+    return path
+
+
+def _path_regex(text: str) -> re.Pattern[str]:
+    if not text.isascii():
+        raise Invalid("can never match, as paths are ASCII; write percent escapes, like %C3%A9")
+    return parse_regex(text)
+
+
+ERRORS = ListOf(Scalar(_error, "reset", words=_ERROR.words), frozenset)
+HEADER_NAME = Scalar(_header_name, "x-ratelimit-reset", secret=True)
+REMOVED_HEADERS = ListOf(Scalar(_changeable_name, "cookie", secret=True), frozenset)
+SENT_HEADERS = MapOf(_sent_name, Scalar(_sent_value, '"text"', secret=True), ignores_case=True)
+WANTED_HEADERS = MapOf(_header_name, Scalar(_header_value, '"*"', secret=True), ignores_case=True)
+WANTED_QUERY = MapOf(str, Scalar(str, '"*"', secret=True))
+PREFIX = Scalar(_prefix, "/orders", pattern="/.*")
+PATH = Scalar(_path, "'/orders/{id}'", pattern="/.*")
+PATH_REGEX = Scalar(_path_regex, "'^/orders/[0-9]+$'", lambda regex: regex.pattern)

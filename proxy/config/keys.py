@@ -1,0 +1,273 @@
+"""Every key of the policy file. Checking, inheritance and the JSON Schema all follow from this.
+
+The defaults are those of the classes in `proxy.policy.settings`.
+"""
+
+from typing import get_args, get_type_hints
+
+from proxy.config import addresses, builders
+from proxy.config import http_values as http
+from proxy.config import values as value
+from proxy.config.shapes import Block, Key, ListOf, MapOf, Scalar
+from proxy.config.values import DURATION, POSITIVE_DURATION, SWITCH, TIMEOUT, count, or_off
+from proxy.policy import settings
+
+
+def _choice_of(owner: type, field: str) -> Scalar:
+    return value.choice(*get_args(get_type_hints(owner)[field]))
+
+
+TLS = Block(
+    {
+        "ca_file": Key(value.FILE, "The authorities to trust in place of the system's (PEM)."),
+        "cert_file": Key(value.FILE, "The client certificate (PEM)."),
+        "key_file": Key(value.FILE, "Its private key, if cert_file does not hold it."),
+        "server_name": Key(addresses.SERVER_NAME, "The name for SNI and verification."),
+    },
+    build=builders.build_tls,
+)
+
+UPSTREAM = Block(
+    {
+        "url": Key(addresses.URLS, "One or more URLs. A path is put before each target.", "urls"),
+        "host_header": Key(addresses.HOST_HEADER, "auto, preserve, rewrite or a literal name."),
+        "forwarded_headers": Key(
+            value.choice(auto=None, on=True, off=False), "Whether to set X-Forwarded-*."
+        ),
+        "set_headers": Key(http.SENT_HEADERS, "Headers to set on every request."),
+        "remove_headers": Key(http.REMOVED_HEADERS, "Headers to remove from every request."),
+        "rewrite_urls": Key(SWITCH, "Point Location and Link at the proxy."),
+        "tls": Key(TLS, "Certificates for https URLs."),
+        "max_connections": Key(count(1), "The most connections open at once."),
+        "pool_idle": Key(TIMEOUT, "An unused connection is closed after this."),
+        "max_connection_age": Key(TIMEOUT, "An older connection is not used again."),
+    },
+    settings.Upstream("", ()),
+    build=builders.build_upstream,
+    shorthand=("url", addresses.URLS),
+)
+
+WAIT = Block(
+    {
+        "header": Key(http.HEADER_NAME, "The response header that states the wait."),
+        "format": Key(_choice_of(settings.HeaderWait, "format"), "How to read its value."),
+    },
+    settings.HeaderWait(""),
+    build=builders.build_header_wait,
+    shorthand=(None, DURATION),
+)
+
+_CONDITION = {
+    "status": Key(http.statuses(needs_one=True), "The status is one of these.", "statuses"),
+    "headers": Key(http.WANTED_HEADERS, 'Each header has this value; "*" means any.'),
+    "body": Key(value.REGEX, "This regular expression is found in a body of up to 64 KiB."),
+}
+UNLESS = Block(_CONDITION, build=builders.build_condition)
+WHEN = Block(
+    {**_CONDITION, "wait": Key(WAIT, "Stands in for a missing Retry-After.")},
+    build=builders.build_condition,
+)
+
+RETRY = Block(
+    {
+        "max_retries": Key(count(0, 100_000), "The most attempts after the first."),
+        "statuses": Key(http.statuses(), "Statuses to retry, such as 503, 5xx or 500-504."),
+        "errors": Key(http.ERRORS, "Failures without a response to retry."),
+        "idempotent_methods": Key(http.methods(), "Methods that are safe to send twice."),
+        "idempotency_key": Key(
+            _choice_of(settings.Retry, "idempotency_key"),
+            "Whether an Idempotency-Key makes a write safe to send twice.",
+        ),
+        "unprocessed_statuses": Key(http.statuses(400), "Statuses that mean that nothing ran."),
+        "max_retry_after": Key(DURATION, "The most that Retry-After may delay one request."),
+        "when": Key(ListOf(WHEN), "More responses to retry."),
+        "unless": Key(ListOf(UNLESS), "Responses never to retry."),
+        "give_up_headers": Key(http.SENT_HEADERS, "Added to the response when retries ran out."),
+    },
+    settings.Retry(),
+    off=settings.NO_RETRY,
+)
+
+BACKOFF = Block(
+    {
+        "base": Key(DURATION, "The ceiling of the first wait."),
+        "factor": Key(value.number(1, 1000), "Each ceiling is this many times the last."),
+        "max": Key(DURATION, "The highest ceiling."),
+        "jitter": Key(_choice_of(settings.Backoff, "jitter"), "How a wait is drawn."),
+    },
+    settings.Backoff(),
+    example="{base: 100ms, max: 30s}",
+)
+
+TIMEOUTS = Block(
+    {
+        "connect": Key(TIMEOUT, "For one connection, with DNS and TLS."),
+        "attempt": Key(TIMEOUT, "From the request's last byte to the response head."),
+        "total": Key(TIMEOUT, "For all attempts and waits, up to the response head."),
+        "idle": Key(TIMEOUT, "For silence in any phase. Never retried."),
+    },
+    settings.Timeout(),
+    off=settings.Timeout(connect=None, attempt=None, total=None, idle=None),
+    example="{attempt: 5s} for each attempt, or {total: 5s} for all together",
+)
+
+BUDGET = Block(
+    {
+        "ratio": Key(value.number(0, 10), "Retries earned by each first attempt that succeeds."),
+        "min_per_second": Key(value.number(0), "Retries earned each second."),
+        "burst": Key(count(1), "The most retries that can be saved up."),
+    },
+    settings.Budget(),
+    off=None,
+)
+
+BREAKER = Block(
+    {
+        "failures": Key(count(1), "It opens when this many requests in a row fail."),
+        "max_wait": Key(or_off(DURATION, 0.0), "Callers are held until it has been open so long."),
+    },
+    settings.Breaker(),
+    off=None,
+)
+
+BULKHEAD = Block(
+    {
+        "max_in_flight": Key(count(1), "The most attempts under way at once."),
+        "max_waiting": Key(count(0), "The most requests in line for a turn."),
+    },
+    settings.Bulkhead(),
+    off=None,
+)
+
+HEDGE = Block(
+    {"after": Key(value.HEDGE_AFTER, "A time, or a percentile of the route's latency.", Key.WHOLE)},
+    settings.Hedge(),
+    off=None,
+    example="{after: p95} or {after: 50ms}",
+)
+
+FALLBACK = Block(
+    {
+        "stale": Key(POSITIVE_DURATION, "Serve the last good response, up to this old."),
+        "upstream": Key(value.NAME, "Ask this other upstream."),
+        "status": Key(count(200, 599), "The status of a fixed response."),
+        "headers": Key(http.SENT_HEADERS, "The headers of a fixed response."),
+        "body": Key(value.BODY, "The body of a fixed response."),
+    },
+    off=None,
+    build=builders.build_fallback,
+    example="{stale: 5m}, {upstream: name} or {status: 200, body: text}",
+)
+
+DELIVER = Block(
+    {
+        "for": Key(POSITIVE_DURATION, "How long to keep trying.", "lifetime"),
+        "backoff": Key(BACKOFF, "The waits between a delivery's attempts."),
+        "concurrency": Key(count(1), "The most deliveries under way at once."),
+        "sign_with": Key(value.SIGNING_KEY, "A Standard Webhooks secret to sign each attempt."),
+    },
+    settings.Deliver(),
+    off=None,
+)
+
+POLICY = Block(
+    {
+        "retry": Key(RETRY, "What is retried, and how often."),
+        "backoff": Key(BACKOFF, "The waits between attempts."),
+        "timeout": Key(TIMEOUTS, "Time limits. 0 is off."),
+        "budget": Key(BUDGET, "Limits the retries of a whole route."),
+        "breaker": Key(BREAKER, "Holds callers while the upstream is down."),
+        "bulkhead": Key(BULKHEAD, "Limits a route's concurrent attempts."),
+        "hedge": Key(HEDGE, "Sends a second copy of a slow GET or HEAD."),
+        "rate_limit": Key(value.RATE_LIMIT, "adaptive, or a rate such as 100/s."),
+        "fallback": Key(FALLBACK, "What the caller gets when retrying stops."),
+        "deliver": Key(DELIVER, "Answer 202 and deliver in the background."),
+        "proxy_status": Key(SWITCH, "Whether callers see the Proxy-Status header."),
+    },
+    settings.Policy(),
+    example="{retry: {max_retries: 3}}",
+)
+
+MATCH = Block(
+    {
+        "prefix": Key(http.PREFIX, "The path starts with these whole segments."),
+        "path": Key(http.PATH, "The whole path. {name} stands for one segment."),
+        "regex": Key(http.PATH_REGEX, "This regular expression is found in the path."),
+        "methods": Key(http.methods(needs_one=True), "The method is one of these."),
+        "host": Key(addresses.HOST, "The Host header, on any port unless one is given."),
+        "headers": Key(http.WANTED_HEADERS, 'Each header has this value; "*" means any.'),
+        "query": Key(http.WANTED_QUERY, 'Each parameter has this value; "*" means any.'),
+    },
+    build=builders.build_match,
+    example="{prefix: /orders}",
+)
+
+ROUTE = Block(
+    {
+        "name": Key(value.NAME, "Labels logs, metrics and stored deliveries."),
+        "match": Key(MATCH, "Which requests take this route. All given parts must hold."),
+        "upstream": Key(value.NAME, "The name of one of upstreams."),
+        "strip_prefix": Key(SWITCH, "Remove match.prefix from the target."),
+        "passthrough": Key(SWITCH, "One attempt, never held, never counted."),
+        **POLICY.keys,
+    },
+    build=lambda values, place: (values, place),  # `routes` finishes it, once defaults are known
+    example="{match: {prefix: /orders}, retry: {max_retries: 2}}",
+)
+
+LIMITS = Block(
+    {
+        "header_size": Key(value.size(settings.KIB), "The largest message head."),
+        "replay_body": Key(or_off(value.size(), 0), "A larger request body loses its retries."),
+        "buffer_memory": Key(value.size(), "Memory for all buffers together."),
+        "buffer_disk": Key(or_off(value.size(), 0), "Disk for all request bodies together."),
+        "waiting": Key(count(0), "The most requests held or backing off at once."),
+    },
+    settings.Limits(),
+)
+
+LOG = Block(
+    {
+        "format": Key(_choice_of(settings.Log, "format"), "auto is text on a terminal, else JSON."),
+        "level": Key(_choice_of(settings.Log, "level"), "The lowest level that is written."),
+        "requests": Key(_choice_of(settings.Log, "requests"), "Which requests get a line."),
+    },
+    settings.Log(),
+    example="{level: debug} or {requests: off}",
+)
+
+SHUTDOWN = Block(
+    {
+        "delay": Key(or_off(DURATION, 0.0), "After SIGTERM, serve on while unready for so long."),
+        "grace": Key(DURATION, "The time that requests get to finish."),
+    },
+    settings.Shutdown(),
+)
+
+DELIVERIES = Block(
+    {
+        "store": Key(value.FILE, "The SQLite file for routes with deliver."),
+        "keep": Key(DURATION, "Finished deliveries are removed after this."),
+        "max_size": Key(value.size(1), "Past this size, new deliveries get 503."),
+    },
+    settings.Deliveries(),
+)
+
+FILE = Block(
+    {
+        "listen": Key(addresses.LISTEN, "Where callers connect: a port, host:port or unix:/path."),
+        "admin": Key(addresses.ADMIN, "Where health, metrics and status are served, or off."),
+        "upstream": Key(UPSTREAM, "Where requests go unless their route names another upstream."),
+        "trusted_proxies": Key(addresses.NETWORKS, "Whose X-Forwarded-* headers are believed."),
+        "upstreams": Key(MapOf(value.parse_name, UPSTREAM), "Further upstreams, by name."),
+        "defaults": Key(POLICY, "The policy that every route inherits, key by key."),
+        "routes": Key(ListOf(ROUTE), "The first that matches a request picks its policy."),
+        "limits": Key(LIMITS, "Bounds on memory, disk and waiting."),
+        "log": Key(LOG, "What is written to standard error."),
+        "shutdown": Key(SHUTDOWN, "What happens on SIGTERM."),
+        "deliveries": Key(DELIVERIES, "The store for background deliveries."),
+    },
+    settings.Settings((), ()),
+    build=builders.as_written,
+    example="upstream: http://127.0.0.1:8000",
+)

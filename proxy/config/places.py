@@ -1,0 +1,120 @@
+"""A place in the document: its value with the environment filled in, and a way to blame it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
+
+from proxy.config.document import KeyPath, Node, dotted
+from proxy.config.faults import Fault, Faults
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*))?\})?")
+
+
+class Refused(Exception):
+    """This value is unusable and its fault is on record. Reading goes on with the next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    file: str
+    environ: Mapping[str, str]
+    faults: Faults
+
+
+class Place:
+    __slots__ = ("_children", "faulty", "key", "node", "parent", "path", "source")
+
+    def __init__(
+        self,
+        source: Source,
+        node: Node,
+        path: KeyPath = (),
+        parent: "Place | None" = None,
+        key: Node | None = None,
+    ) -> None:
+        self.source = source
+        self.node = node
+        self.path = path
+        self.parent = parent
+        self.key = key or node
+        self.faulty = False  # here or further down; checks across keys then keep quiet
+        self._children: dict[str, Place] = {}
+
+    def __bool__(self) -> bool:
+        """Whether a value is written here."""
+        return self.node.value is not None
+
+    def __getitem__(self, name: str) -> "Place":
+        """The key `name`. One that is not written has no value and this place's position."""
+        if name not in self._children:
+            entries = self.node.value
+            if isinstance(entries, dict) and name in entries:
+                key, node = entries[name]
+            else:
+                key = node = Node(None, self.key.line, self.key.column, self.node.flag)
+            self._children[name] = Place(self.source, node, (*self.path, name), self, key)
+        return self._children[name]
+
+    def items(self) -> list["Place"]:
+        """The entries of a list. A single value stands for a list of one."""
+        if not isinstance(self.node.value, list):
+            return [self]
+        return [
+            Place(self.source, node, (*self.path, index), self)
+            for index, node in enumerate(self.node.value)
+        ]
+
+    def text(self) -> str | None:
+        """The value with `${NAME}` filled in, or None if it is not a single value."""
+        written = self.node.value
+        if not isinstance(written, str):
+            return None
+        if self.node.flag or "${" not in written:
+            return written
+        problems: list[str] = []
+        text = _REFERENCE.sub(lambda reference: self._fill_in(reference, problems), written)
+        for problem in problems:
+            self.fault(problem)
+        if problems:
+            raise Refused
+        return text
+
+    def _fill_in(self, reference: re.Match[str], problems: list[str]) -> str:
+        name, default = reference.groups()
+        if reference[0] == "$${":
+            return "${"
+        if not name:
+            problems.append("write ${NAME} or ${NAME:-default}, or $${ for a literal ${")
+            return ""
+        value = self.source.environ.get(name)
+        if value is None and default is None:
+            problems.append(f"{name} is not set; set it, or write ${{{name}:-default}}")
+        return value or default or ""
+
+    def quote(self, text: str, secret: bool = False) -> str:
+        """`text`, read here, as a message may show it: never a secret, a password or a query."""
+        written = self.node.value
+        references = _REFERENCE.findall(written) if isinstance(written, str) else []
+        if names := [name for name, _ in references if name]:
+            return f"the value from {', '.join(names[:5])}"
+        if secret or "@" in text or "?" in text:
+            return "the value"
+        return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+    def fault(self, message: str, at: Node | None = None) -> None:
+        # A block starts on the line after its key, and the key is what the reader looks for.
+        at = at or (self.node if isinstance(self.node.value, str) else self.key)
+        place: Place | None = self
+        while place is not None:
+            place.faulty = True
+            place = place.parent
+        if self.node.flag:
+            self.source.faults.add(Fault(self.node.flag, message))
+        else:
+            key = dotted(self.path)
+            self.source.faults.add(Fault(self.source.file, message, key, at.line, at.column))
+
+    def refuse(self, message: str) -> NoReturn:
+        self.fault(message)
+        raise Refused

@@ -1,0 +1,162 @@
+"""Routes: what each inherits, what it is called, and the rules between its keys."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from proxy.config import keys
+from proxy.config.builders import Values
+from proxy.config.faults import suggest
+from proxy.config.places import Place
+from proxy.config.reachability import EarlierRoutes
+from proxy.config.shapes import Patch, inherit
+from proxy.policy.durations import format_duration
+from proxy.policy.settings import (
+    ANY_VALUE,
+    DEFAULT_NAME,
+    NO_RETRY,
+    Backoff,
+    Match,
+    Policy,
+    Route,
+    UpstreamFallback,
+)
+
+_PASSTHROUGH = Policy(retry=NO_RETRY, budget=None, breaker=None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    """A policy as it is inherited: a route that switches `retry` on again gets its breaker back."""
+
+    policy: Policy
+    breaker_without_retry: bool = False
+
+    def in_force(self, upstream: str) -> Policy:
+        policy = self.policy
+        if policy.retry is NO_RETRY:
+            breaker = policy.breaker if self.breaker_without_retry else None
+            policy = replace(policy, hedge=None, breaker=breaker and replace(breaker, max_wait=0))
+        if policy.fallback == UpstreamFallback(upstream):
+            policy = replace(policy, fallback=None)
+        return policy
+
+
+class RouteCompiler:
+    def __init__(self, root: Place, upstreams: Collection[str], defaults: Patch | None) -> None:
+        self._root = root
+        self._upstreams = upstreams
+        changes = defaults.changes if defaults else {}
+        self._defaults = self._extend(_Layer(Policy()), changes, root["defaults"])
+
+    def compile(self, written: list[tuple[Values, Place]]) -> tuple[Route, ...]:
+        routes = []
+        earlier = EarlierRoutes()
+        lines: dict[str, int] = {}
+        for values, place in written:
+            # A misspelt key can widen a match, which would make sound routes look unreachable.
+            match_is_sound = not (place["match"] if place["match"] else place).faulty
+            route = self._route(values, place)
+            routes.append(route)
+            hidden_by = earlier.add(route.match, place.key.line) if match_is_sound else None
+            if hidden_by:
+                place.fault(
+                    f"can never match, as the route on line {hidden_by} takes its requests first; "
+                    "move it above that one, or remove it"
+                )
+            if "name" in values or (match_is_sound and not hidden_by):
+                self._claim_name(route.name, place, lines)
+        if DEFAULT_NAME in self._upstreams:
+            routes.append(Route(DEFAULT_NAME, policy=self._defaults.in_force(DEFAULT_NAME)))
+        return tuple(routes)
+
+    def _claim_name(self, name: str, place: Place, lines: dict[str, int]) -> None:
+        if name == DEFAULT_NAME and DEFAULT_NAME in self._upstreams:
+            place["name"].fault("default names the requests that match no route; choose another")
+        elif name in lines:
+            place["name"].fault(f"the route on line {lines[name]} has this name; choose another")
+        lines.setdefault(name, place.key.line)
+
+    def _route(self, values: Values, place: Place) -> Route:
+        match = values.get("match", Match())
+        changes = {name: value for name, value in values.items() if name in keys.POLICY.keys}
+        upstream = values.get("upstream", DEFAULT_NAME)
+        if "upstream" in values:
+            self._check_upstream(upstream, place["upstream"])
+        elif self._upstreams and upstream not in self._upstreams and not place["upstream"]:
+            fix = suggest("", self._upstreams)
+            place.fault(f"has no upstream, and there is no top-level one; add upstream and {fix}")
+        if values.get("strip_prefix") and not match.prefix and not place["match"].faulty:
+            place["strip_prefix"].fault("has no prefix to strip; add match.prefix")
+        if changes.get("fallback") == UpstreamFallback(upstream):
+            place["fallback"]["upstream"].fault("is the route's own upstream; name another")
+        if values.get("passthrough"):
+            policy = self._passthrough(changes, place)
+        else:
+            policy = self._extend(self._defaults, changes, place).in_force(upstream)
+        flags = {name: values[name] for name in ("strip_prefix", "passthrough") if name in values}
+        return Route(values.get("name") or derive_name(match), upstream, match, policy, **flags)
+
+    def _passthrough(self, changes: Values, place: Place) -> Policy:
+        kept = ("timeout", "proxy_status")
+        for name, value in changes.items():
+            if name not in kept and value is not None and value is not NO_RETRY:
+                place[name].fault("has no effect with passthrough: on; remove one of the two")
+        policy = inherit(self._defaults.policy, Patch(keys.POLICY, changes))
+        return replace(_PASSTHROUGH, **{name: getattr(policy, name) for name in kept})
+
+    def _extend(self, layer: _Layer, changes: Values, place: Place) -> _Layer:
+        if not changes:
+            return layer
+        policy: Policy = inherit(layer.policy, Patch(keys.POLICY, changes))
+        if policy.retry is NO_RETRY and not place["retry"].faulty:
+            if changes.get("hedge"):
+                place["hedge"].fault("a hedge is a retry, and retry is off; switch retry on")
+            if changes.get("breaker") and changes["breaker"].changes.get("max_wait"):
+                message = "callers are never held while retry is off; write 0, or switch retry on"
+                place["breaker"]["max_wait"].fault(message)
+        if isinstance(fallback := changes.get("fallback"), UpstreamFallback):
+            self._check_upstream(fallback.upstream, place["fallback"]["upstream"])
+        if "backoff" in changes:
+            _check_backoff(policy.backoff, place["backoff"])
+        if policy.deliver and "deliver" in changes:
+            _check_backoff(policy.deliver.backoff, place["deliver"]["backoff"])
+            if not self._root["deliveries"]["store"]:
+                place["deliver"].fault("needs a store; add deliveries: {store: deliveries.db}")
+        inherits_both = layer.breaker_without_retry and "retry" not in changes
+        wrote_breaker = "breaker" in changes and policy.retry is NO_RETRY
+        return _Layer(policy, wrote_breaker or inherits_both)
+
+    def _check_upstream(self, name: str, place: Place) -> None:
+        if name in self._upstreams:
+            return
+        if "://" in name or name.startswith("unix:") or not self._upstreams:
+            fix = "give the URL a name under upstreams, and write that name here"
+        else:
+            fix = suggest(name, self._upstreams)
+        place.fault(f"{place.quote(name)} is not the name of an upstream; {fix}")
+
+
+def _check_backoff(backoff: Backoff, place: Place) -> None:
+    if place["base"] and not place.faulty and backoff.base > backoff.max:
+        limit = format_duration(backoff.max)
+        place["base"].fault(f"is above max, which is {limit}, so it has no effect; raise max")
+
+
+def derive_name(match: Match) -> str:
+    """A name that depends on the match alone, so that it outlasts edits to other routes."""
+    parts = [
+        ",".join(sorted(match.methods or ())),
+        match.host,
+        match.prefix,
+        match.path and f"={match.path}",
+        match.regex and "~" + " ".join(match.regex.pattern.split()),
+        *(f"header:{name}" for name, _ in sorted(match.headers)),
+        *(f"query:{name}" for name, _ in sorted(match.query)),
+    ]
+    if any(value != ANY_VALUE for _, value in match.headers + match.query):
+        from hashlib import sha256
+
+        # The values may be secret, yet can be all that tells two routes apart.
+        wanted = ascii((sorted(match.headers), sorted(match.query)))
+        parts.append(sha256(wanted.encode()).hexdigest()[:8])
+    return " ".join(filter(None, parts)) or "all"

@@ -1,0 +1,152 @@
+"""Finds the first route that matches a request, without trying the routes one by one.
+
+Routes hang in a tree of path segments, one tree for each host that is named and one for any host.
+A request walks down its own path, and of the routes that it passes the earliest that holds wins.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Generic, TypeVar
+from urllib.parse import parse_qsl
+
+from proxy.policy.patterns import is_placeholder, literal_start, prefix_segments, split_host
+from proxy.policy.settings import ANY_VALUE, Match
+from proxy.policy.targets import leaves_base, match_path, strip_prefix
+
+__all__ = ["Router", "leaves_base", "match_path", "strip_prefix"]
+
+T = TypeVar("T")
+
+_Request = tuple[str, str, str, Mapping[str, str]]  # method, path, target, headers
+_Rule = tuple[int, Match | None]  # a position, and the match if the tree alone does not settle it
+
+
+class _Node:
+    __slots__ = ("below", "children", "exact", "placeholder", "stem_lengths", "stems")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node] = {}
+        self.placeholder: _Node | None = None
+        self.below: list[_Rule] = []  # for paths that end here or further down
+        self.exact: list[_Rule] = []  # for paths that end here
+        self.stems: dict[str, list[_Rule]] = {}  # for paths whose next segment starts with the key
+        self.stem_lengths: set[int] = set()
+
+    def descend(self, segments: list[str], placeholders: bool = False) -> "_Node":
+        node = self
+        for segment in segments:
+            if placeholders and is_placeholder(segment):
+                node.placeholder = node = node.placeholder or _Node()
+            else:
+                node = node.children.get(segment) or node.children.setdefault(segment, _Node())
+        return node
+
+    def add(self, position: int, match: Match) -> None:
+        has_more = match.methods is not None or match.regex or match.headers or match.query
+        rule = (position, match if has_more else None)
+        if match.path is not None:
+            self.descend(match.path.split("/")[1:], placeholders=True).exact.append(rule)
+        elif match.prefix is not None:
+            self.descend(prefix_segments(match.prefix)).below.append(rule)
+        elif match.regex and (start := literal_start(match.regex)):
+            *segments, stem = start.split("/")[1:]
+            node = self.descend(segments)
+            node.stems.setdefault(stem, []).append(rule)
+            node.stem_lengths.add(len(stem))
+        else:
+            self.below.append(rule)
+
+
+class Router(Generic[T]):
+    """A match has a `prefix` or a `path`, never both: the loader sees to that."""
+
+    __slots__ = ("_any_host", "_by_host", "_names_ports", "_rest", "_values")
+
+    def __init__(self, entries: Iterable[tuple[Match, T]]) -> None:
+        self._values: list[T] = []
+        self._rest: T | None = None
+        self._any_host: _Node | None = None
+        self._by_host: dict[str, _Node] = {}
+        self._names_ports = False
+        for position, (match, value) in enumerate(entries):
+            if match == Match():
+                self._rest = value
+                break
+            self._values.append(value)
+            self._tree_for(match.host).add(position, match)
+
+    def _tree_for(self, host: str | None) -> _Node:
+        if host is None:
+            self._any_host = self._any_host or _Node()
+            return self._any_host
+        name, port = split_host(host)
+        self._names_ports |= bool(port)
+        return self._by_host.setdefault(f"{name}:{port}" if port else name, _Node())
+
+    def find(self, method: str, path: str, target: str, headers: Mapping[str, str]) -> T | None:
+        """`path` is `match_path(target)`, and `headers` ignores the case of names."""
+        if not self._values:
+            return self._rest
+        request = (method, path, target, headers)
+        segments = path.split("/")[1:]
+        best = sys.maxsize
+        if self._by_host:
+            name, port = split_host(headers.get("host", ""))
+            if tree := self._by_host.get(name):
+                best = _search(tree, segments, request, best)
+            if self._names_ports and (tree := self._by_host.get(f"{name}:{port or 80}")):
+                best = _search(tree, segments, request, best)
+        if self._any_host:
+            best = _search(self._any_host, segments, request, best)
+        return self._rest if best == sys.maxsize else self._values[best]
+
+
+def _search(node: _Node, segments: list[str], request: _Request, best: int) -> int:
+    """The position of the earliest rule from `node` down that holds, if it is before `best`."""
+    depth = 0
+    for segment in segments:
+        depth += 1  # noqa: SIM113 (enumerate costs more, on every request)
+        if node.below:
+            best = _earliest(node.below, request, best)
+        if node.stems:
+            for length in node.stem_lengths:
+                if rules := node.stems.get(segment[:length]):
+                    best = _earliest(rules, request, best)
+        if node.placeholder and segment:
+            best = _search(node.placeholder, segments[depth:], request, best)
+        child = node.children.get(segment)
+        if child is None:
+            return best
+        node = child
+    if node.exact:
+        best = _earliest(node.exact, request, best)
+    return _earliest(node.below, request, best) if node.below else best
+
+
+def _earliest(rules: list[_Rule], request: _Request, best: int) -> int:
+    for position, match in rules:
+        if position >= best:
+            break
+        if match is None or _holds(match, request):
+            return position
+    return best
+
+
+def _holds(match: Match, request: _Request) -> bool:
+    """The parts of `match` that its place in the tree leaves open."""
+    method, path, target, headers = request
+    if match.methods is not None and method not in match.methods:
+        return False
+    if match.regex and not match.regex.search(path):
+        return False
+    for name, wanted in match.headers:
+        value = headers.get(name)
+        if value is None or wanted not in (ANY_VALUE, value):
+            return False
+    if match.query:
+        given = parse_qsl(target.partition("?")[2], keep_blank_values=True)
+        return all(
+            any(name == key and wanted in (ANY_VALUE, value) for key, value in given)
+            for name, wanted in match.query
+        )
+    return True
