@@ -1,0 +1,92 @@
+"""Everything that users send through a proxy, one thing at a time."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from bench.contenders import OURS
+from bench.drivers import Chatter, Driver, Streams, Subscriber, Wrk, head
+from bench.options import Options, route_prefix
+from bench.origins import KIB, MIB
+from bench.streamer import BURST, chunk
+
+ROUTES = 1000
+MANY_HEADERS = [f"X-Field-{number}: value-of-field-{number}" for number in range(44)]
+
+
+@dataclass(frozen=True)
+class Case:
+    about: str
+    driver: Driver
+    unit: str = "request"
+    origin: str = "plain"
+    options: Options = field(default_factory=Options)
+    traced: bool = False
+    feature: bool = False  # the same traffic as `plain`, so the two show what a feature costs
+    only: tuple[str, ...] = ()  # where the other proxies lack the feature
+
+
+def gets(*headers: str) -> list[bytes]:
+    """A different target each time, and one for every route, so that no cache flatters."""
+    targets = (f"{route_prefix(number)}/items/{number:04}?x=1" for number in range(ROUTES))
+    return [head("GET", target, *headers) for target in targets]
+
+
+def get(target: str, *headers: str) -> list[bytes]:
+    return [head("GET", target, *headers)]
+
+
+def upload(method: str, size: int) -> list[bytes]:
+    return [head(method, "/upload", f"Content-Length: {size}") + b"u" * size]
+
+
+def chunked_upload() -> list[bytes]:
+    body = chunk(b"u" * 4 * KIB) * 16 + chunk(b"")
+    return [head("POST", "/upload", "Transfer-Encoding: chunked") + body]
+
+
+CASES = {
+    "plain": Case("1 KiB answers, 64 connections", Wrk(gets)),
+    "one-connection": Case("1 connection", Wrk(gets, 1)),
+    "many-connections": Case("2,000 connections", Wrk(gets, 2000)),
+    "new-connections": Case("A connection per request", Wrk(partial(gets, "Connection: close"))),
+    "download-64k": Case("64 KiB answers", Wrk(partial(get, "/files/64k"))),
+    "download-100m": Case(
+        "100 MiB answers", Wrk(partial(get, "/files/100m"), 2, bytes_per_unit=MIB), "MiB"
+    ),
+    "upload-1k": Case("1 KiB POSTs", Wrk(partial(upload, "POST", KIB)), origin="streamer"),
+    "upload-64k": Case("64 KiB POSTs", Wrk(partial(upload, "POST", 64 * KIB)), origin="streamer"),
+    "upload-100m": Case(
+        "100 MiB PUTs", Wrk(partial(upload, "PUT", 100 * MIB), 1, 100), "MiB", "streamer"
+    ),
+    "upload-chunked": Case("64 KiB POSTs in 16 chunks", Wrk(chunked_upload), origin="streamer"),
+    "headers": Case("50 headers each way", Wrk(partial(get, "/headers", *MANY_HEADERS))),
+    "tls": Case("A TLS upstream", Wrk(gets), origin="tls"),
+    "events": Case(
+        "200 event streams, each offered 50 a second", Streams(Subscriber, 200), "event", "streamer"
+    ),
+    "event-bursts": Case(
+        "1,000 events at once", Wrk(partial(get, "/burst"), 16, BURST), "event", "streamer"
+    ),
+    "websocket": Case("WebSocket echo, 64 bytes", Streams(Chatter, 64), "message", "streamer"),
+    "routes": Case("1,000 routes", Wrk(gets), options=Options(routes=ROUTES), feature=True),
+    "retries": Case(
+        "25% of attempts fail; backoff from 1 ms",
+        Wrk(gets, may_fail=0.002),
+        origin="flaky",
+        options=Options(backoff=0.001),
+        feature=True,
+    ),
+    "hedging": Case(
+        "Hedging on",
+        Wrk(gets),
+        options=Options(hedge_after=0.1),
+        feature=True,
+        only=(OURS, "envoy"),
+    ),
+    "logs": Case(
+        "A log line per request", Wrk(gets), options=Options(access_log=True), feature=True
+    ),
+    "traces": Case(
+        "Every request traced", Wrk(gets), traced=True, feature=True, only=(OURS, "envoy")
+    ),
+}

@@ -1,0 +1,183 @@
+"""How each proxy is configured and started.
+
+Each gets one careful setup for all measurements: five retries where it can count them, backoff
+from 100 ms where it has any, and no resending of a POST. None is told the upstream's capacity.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bench.envoy import envoy
+from bench.options import Options
+from bench.processes import HOST, Command, Server, free_port, program, scratch_folder, serving
+
+OURS = "retry-proxy"
+
+
+def retry_proxy(file: Path, port: int, upstream: int, options: Options) -> Command:
+    defaults: dict[str, Any] = {"backoff": {"base": f"{options.backoff}s"}}
+    if options.attempt_timeout:
+        defaults["timeout"] = {"attempt": f"{options.give_up_ms}ms"}
+    if options.hedge_after:
+        defaults["hedge"] = {"after": "p95"}
+    if options.rate_limited:
+        defaults["rate_limit"] = "adaptive"
+    target: dict[str, Any] = {"url": f"http://{HOST}:{upstream}"}
+    if options.ca_file:
+        target = {"url": f"https://{HOST}:{upstream}", "tls": {"ca_file": str(options.ca_file)}}
+    policy = {
+        "listen": f"{HOST}:{port}",
+        "admin": f"{HOST}:0",
+        "upstream": target,
+        "defaults": defaults,
+        "routes": [{"name": each[1:], "match": {"prefix": each}} for each in options.prefixes],
+        "log": {"requests": "all" if options.access_log else "notable"},
+    }
+    file.write_text(yaml.safe_dump(policy))
+    return ["run", str(file)]
+
+
+def haproxy(file: Path, port: int, upstream: int, options: Options) -> Command:
+    tls = f"ssl verify required ca-file {options.ca_file}" if options.ca_file else ""
+    log = "log stderr format raw local0\n  option httplog" if options.access_log else ""
+    choices = "".join(
+        f"  use_backend {each[1:]} if {{ path_beg {each}/ }}\n" for each in options.prefixes
+    )
+    backends = "".join(
+        f"backend {name}\n"
+        "  http-request disable-l7-retry if METH_POST\n"
+        f"  server u {HOST}:{upstream} {tls}\n"
+        for name in ["rest", *(each[1:] for each in options.prefixes)]
+    )
+    file.write_text(f"""
+global
+  nbthread 1
+  maxconn 4000
+defaults
+  mode http
+  timeout connect 2s
+  timeout client 60s
+  timeout server {options.give_up_ms}ms
+  option forwardfor
+  option abortonclose
+  retries 5
+  retry-on conn-failure empty-response response-timeout 502 503 504
+  http-reuse always
+frontend proxy
+  bind {HOST}:{port}
+  {log}
+  default_backend rest
+{choices}{backends}""")
+    return ["-f", str(file)]
+
+
+def nginx_with(file: Path, http: str) -> Command:
+    """The arguments for one process that any user may run."""
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    folders = " ".join(f"{kind}_temp_path {file}.{kind};" for kind in kinds)
+    file.write_text(f"""
+daemon off; master_process off; pid {file}.pid; error_log /dev/null;
+events {{ worker_connections 8000; }}
+http {{ {folders} keepalive_requests 100000000; client_max_body_size 0; {http} }}
+""")
+    return ["-e", "stderr", "-c", str(file)]
+
+
+def nginx(file: Path, port: int, upstream: int, options: Options) -> Command:
+    six_tries = f"server {HOST}:{upstream} max_fails=0; " * 6
+    scheme, tls = "http", ""
+    if options.ca_file:
+        scheme = "https"
+        tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {options.ca_file};
+          proxy_ssl_name localhost; proxy_ssl_protocols TLSv1.3;"""
+    locations = "\n".join(
+        f"location {each}/ {{ proxy_pass {scheme}://u; }}" for each in ["", *options.prefixes]
+    )
+    http = f"""
+  access_log {f"{file}.log" if options.access_log else "off"};
+  upstream u {{ {six_tries} keepalive 2048; keepalive_requests 100000000; }}
+  map $http_upgrade $connection_header {{ default upgrade; "" ""; }}
+  server {{
+    listen {HOST}:{port} backlog=4096; {tls}
+    proxy_http_version 1.1; proxy_read_timeout {options.give_up_ms}ms;
+    proxy_max_temp_file_size 0; proxy_request_buffering off; client_body_buffer_size 128k;
+    proxy_set_header Connection $connection_header; proxy_set_header Upgrade $http_upgrade;
+    proxy_set_header X-Forwarded-For $remote_addr;
+    proxy_next_upstream error timeout http_429 http_502 http_503 http_504;
+    {locations}
+  }}"""
+    return nginx_with(file, http)
+
+
+def caddy(file: Path, port: int, upstream: int, options: Options) -> Command:
+    """Tried with Caddy 2.11. Debian 12's Caddy 2.6 cannot retry on a status."""
+    handlers = "".join(
+        f"""
+  reverse_proxy {each}/* {HOST}:{upstream} {{
+    lb_try_duration 10s
+    lb_try_interval {2.5 * options.backoff}s
+    lb_retry_match expression `method('GET') && {{rp.is_transport_error}} == true`
+    lb_retry_match expression `method('GET') && {{rp.status_code}} in [429, 502, 503, 504]`
+    transport http {{
+      response_header_timeout {options.give_up_ms}ms
+      keepalive_idle_conns_per_host 2048
+      {f"tls_trust_pool file {options.ca_file}" if options.ca_file else ""}
+    }}
+  }}"""
+        for each in [*options.prefixes, ""]
+    )
+    file.write_text(f"""
+{{
+  admin off
+  auto_https off
+  persist_config off
+}}
+:{port} {{
+  bind {HOST}
+  {"log" if options.access_log else ""}
+  {handlers}
+}}
+""")
+    return ["run", "--adapter", "caddyfile", "--config", str(file)]
+
+
+CONTENDERS: dict[str, tuple[str, Callable[[Path, int, int, Options], Command]]] = {
+    OURS: (OURS, retry_proxy),
+    "envoy": ("envoy", envoy),
+    "envoy-patient": ("envoy", partial(envoy, mode="patient")),
+    "envoy-guarded": ("envoy", partial(envoy, mode="guarded")),
+    "envoy-adaptive": ("envoy", partial(envoy, mode="adaptive")),
+    "haproxy": ("haproxy", haproxy),
+    "nginx": ("nginx", nginx),
+    "caddy": ("caddy", caddy),
+}
+
+
+def installed(*, modes: bool = False) -> list[str]:
+    return [
+        name
+        for name, (binary, _) in CONTENDERS.items()
+        if program(binary) and (modes or name == binary)
+    ]
+
+
+def command_for(name: str, file: Path, port: int, upstream: int, options: Options) -> Command:
+    """Also writes the configuration to `file`."""
+    binary, configure = CONTENDERS[name]
+    return [*(program(binary) or [binary]), *configure(file, port, upstream, options)]
+
+
+@contextlib.contextmanager
+def running(name: str, upstream: int, options: Options) -> Iterator[Server]:
+    port, env = free_port(), {}
+    if options.collector:
+        env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://{HOST}:{options.collector}"
+    with scratch_folder() as folder:
+        command = command_for(name, folder / "config.yaml", port, upstream, options)
+        with serving(command, port, env) as server:
+            yield server

@@ -1,0 +1,121 @@
+"""Envoy's configuration. It enters the fault scenarios four times, as each mode wins somewhere.
+
+patient    retries for about ten seconds, as long as retry-proxy holds callers
+guarded    has its 20% retry budget and its admission control on
+adaptive   has its adaptive concurrency limit on
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bench.options import Options
+from bench.processes import HOST, Command
+
+Json = dict[str, Any]
+
+LIMITS = ["max_retries", "max_connections", "max_pending_requests", "max_requests"]
+
+
+def envoy(file: Path, port: int, upstream: int, options: Options, mode: str = "") -> Command:
+    manager = _extension(
+        "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="s",
+        use_remote_address=True,
+        upgrade_configs=[{"upgrade_type": "websocket"}],
+        http_filters=[*_guards(mode), _extension("extensions.filters.http.router.v3.Router")],
+        route_config={
+            "virtual_hosts": [{"name": "v", "domains": ["*"], "routes": _routes(options, mode)}]
+        },
+        **_telemetry(options),
+    )
+    clusters = [_cluster("u", upstream) | _limits(mode) | _tls(options)]
+    if options.collector:
+        clusters.append(_cluster("collector", options.collector))
+    listener = {**_address(port), "filter_chains": [{"filters": [manager]}]}
+    resources = {"listeners": [listener], "clusters": clusters}
+    file.write_text(json.dumps({"static_resources": resources}))
+    return ["-c", str(file), "--concurrency", "1", "-l", "error", "--disable-hot-restart"]
+
+
+def _extension(kind: str, **settings: Any) -> Json:
+    url = f"type.googleapis.com/envoy.{kind}"
+    return {"name": kind, "typed_config": {"@type": url, **settings}}
+
+
+def _address(port: int) -> Json:
+    return {"address": {"socket_address": {"address": HOST, "port_value": port}}}
+
+
+def _cluster(name: str, port: int) -> Json:
+    endpoints = [{"lb_endpoints": [{"endpoint": _address(port)}]}]
+    return {"name": name, "load_assignment": {"cluster_name": name, "endpoints": endpoints}}
+
+
+def _routes(options: Options, mode: str) -> list[Json]:
+    def route(match: Json, retry_on: str) -> Json:
+        retry = {
+            "retry_on": retry_on,
+            "retriable_status_codes": [429],
+            "num_retries": 22 if mode == "patient" else 5,
+            "per_try_timeout": f"{options.give_up_ms / 1000}s",
+            "retry_back_off": {
+                "base_interval": "0.001s" if options.hedge_after else f"{options.backoff}s",
+                "max_interval": "1s" if mode == "patient" else "30s",
+            },
+            "rate_limited_retry_back_off": {"reset_headers": [{"name": "retry-after"}]},
+        }
+        hedge = {"hedge_on_per_try_timeout": bool(options.hedge_after)}
+        action = {"cluster": "u", "timeout": "60s", "retry_policy": retry, "hedge_policy": hedge}
+        return {"match": match, "route": action}
+
+    transient = "gateway-error,reset,connect-failure,retriable-status-codes"
+    method = {"name": ":method", "string_match": {"safe_regex": {"regex": "GET|HEAD|PUT|DELETE"}}}
+    return [
+        *(route({"path_separated_prefix": each}, transient) for each in options.prefixes),
+        route({"prefix": "/", "headers": [method]}, transient),
+        route({"prefix": "/"}, "connect-failure,reset-before-request"),
+    ]
+
+
+def _guards(mode: str) -> list[Json]:
+    if mode == "adaptive":
+        controller = {
+            "concurrency_limit_params": {"concurrency_update_interval": "0.1s"},
+            "min_rtt_calc_params": {"interval": "60s"},
+        }
+        limiter = "extensions.filters.http.adaptive_concurrency.v3.AdaptiveConcurrency"
+        return [_extension(limiter, gradient_controller_config=controller)]
+    if mode == "guarded":
+        admission = "extensions.filters.http.admission_control.v3.AdmissionControl"
+        return [_extension(admission, success_criteria={}, sampling_window="5s")]
+    return []
+
+
+def _limits(mode: str) -> Json:
+    limits: Json = dict.fromkeys(LIMITS, 10_000)
+    if mode == "guarded":
+        limits["retry_budget"] = {"budget_interval": "10s", "min_retry_concurrency": 10}
+    return {"circuit_breakers": {"thresholds": [limits]}}
+
+
+def _tls(options: Options) -> Json:
+    if not options.ca_file:
+        return {}
+    trust = {"validation_context": {"trusted_ca": {"filename": str(options.ca_file)}}}
+    kind = "extensions.transport_sockets.tls.v3.UpstreamTlsContext"
+    versions = {"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}}
+    return {"transport_socket": _extension(kind, common_tls_context=trust | versions)}
+
+
+def _telemetry(options: Options) -> Json:
+    settings: Json = {}
+    if options.access_log:
+        settings["access_log"] = [_extension("extensions.access_loggers.stream.v3.StderrAccessLog")]
+    if options.collector:
+        uri = f"http://{HOST}:{options.collector}/v1/traces"
+        service = {"http_uri": {"uri": uri, "cluster": "collector", "timeout": "5s"}}
+        kind = "config.trace.v3.OpenTelemetryConfig"
+        tracer = _extension(kind, http_service=service, service_name="bench")
+        settings["tracing"] = {"provider": tracer, "spawn_upstream_span": True}
+    return settings

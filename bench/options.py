@@ -1,0 +1,31 @@
+"""What a measurement asks of whichever proxy it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    """What an operator who knew the traffic would configure. Times are seconds."""
+
+    attempt_timeout: float | None = None
+    hedge_after: float | None = None
+    rate_limited: bool = False
+    backoff: float = 0.1
+    routes: int = 0
+    access_log: bool = False
+    ca_file: Path | None = None  # set where the upstream speaks TLS
+    collector: int | None = None  # the port of an OTLP receiver
+
+    @property
+    def give_up_ms(self) -> int:
+        """For proxies that cannot hedge, the nearest thing is to time out and try again."""
+        return int(1000 * (self.attempt_timeout or self.hedge_after or 60))
+
+    @property
+    def prefixes(self) -> list[str]:
+        return [route_prefix(number) for number in range(self.routes)]
+
+
+def route_prefix(number: int) -> str:
+    return f"/service{number:04}"

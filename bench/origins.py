@@ -1,0 +1,56 @@
+"""The healthy upstreams of the overhead cases: nginx, and for what it cannot do, streamer.py."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import trustme
+
+from bench.contenders import nginx_with
+from bench.processes import HOST, free_port, program, scratch_folder, serving
+
+KIB, MIB = 1 << 10, 1 << 20
+FILES = {"64k": 64 * KIB, "100m": 100 * MIB}
+
+
+@dataclass
+class Origins:
+    ports: dict[str, int]  # plain, tls, flaky, collector, streamer
+    ca_file: Path
+
+
+@contextlib.contextmanager
+def origins() -> Iterator[Origins]:
+    ports = {name: free_port() for name in ("plain", "tls", "flaky", "collector", "streamer")}
+    with scratch_folder() as folder:
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        identity = authority.issue_cert("localhost", HOST)
+        identity.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        (folder / "files").mkdir()
+        for name, size in FILES.items():
+            (folder / "files" / name).write_bytes(b"x" * size)
+        nginx = [*(program("nginx") or []), *nginx_with(folder / "conf", _sites(folder, ports))]
+        streamer = [sys.executable, "-m", "bench.streamer", str(ports["streamer"])]
+        with serving(nginx, ports["plain"]), serving(streamer, ports["streamer"]):
+            yield Origins(ports, folder / "ca.pem")
+
+
+def _sites(folder: Path, ports: dict[str, int]) -> str:
+    answer = f"return 200 {'x' * KIB};"
+    many = " ".join(f"add_header X-Field-{n} value-of-field-{n};" for n in range(45))
+    return f"""
+  access_log off; sendfile on; open_file_cache max=8; add_header Cache-Control no-store;
+  ssl_protocols TLSv1.3;
+  ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
+  split_clients $request_id $fails {{ 25% 1; * 0; }}
+  server {{
+    listen {HOST}:{ports["plain"]} backlog=4096; listen {HOST}:{ports["tls"]} ssl;
+    location / {{ {answer} }}
+    location /headers {{ {many} {answer} }}
+    location /files/ {{ root {folder}; }}
+  }}
+  server {{ listen {HOST}:{ports["flaky"]}; if ($fails) {{ return 503; }} {answer} }}
+  server {{ listen {HOST}:{ports["collector"]}; return 200; }}"""

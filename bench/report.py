@@ -1,0 +1,52 @@
+"""The command line and the Markdown that the measurements share."""
+
+import argparse
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+
+def command_line(about: str | None, names: Collection[str]) -> argparse.ArgumentParser:
+    def known(name: str) -> str:
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
+        return name
+
+    parser = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", type=known, help=f"default all: {', '.join(names)}")
+    return parser
+
+
+def add_contenders(parser: argparse.ArgumentParser, available: list[str]) -> None:
+    parser.add_argument("--only", nargs="+", choices=available, default=available)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def progress(line: str) -> None:
+    """Standard output is kept for the Markdown."""
+    print(line, file=sys.stderr, flush=True)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Aligned, so that it reads well in a terminal too."""
+    lines = [columns, *rows]
+    if len(lines) == 1:
+        return
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    print(f"### {title}\n")
+    for first, *rest in lines:
+        print("| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |")
+    print(flush=True)
