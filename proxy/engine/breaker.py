@@ -218,7 +218,9 @@ class Breaker:
                 circuit.let_all_go()
         self._probe(now)
         if self.circuits:
-            busy = any(each.waiting or now - each.probed_at < IDLE_TICK for each in self.circuits.values())
+            busy = any(
+                each.waiting or now - each.probed_at < IDLE_TICK for each in self.circuits.values()
+            )
             self._tick_within(TICK if busy else IDLE_TICK)
 
     def _probe(self, now: float) -> None:

@@ -41,6 +41,8 @@ class Ticket:
 class Circuit:
     """It is open, then releasing, and then it is dropped. It may open again while releasing."""
 
+    _schedule: Schedule
+
     def __init__(self, clock: Callable[[], float], opened_at: float) -> None:
         self._clock = clock
         self.open = True
@@ -52,8 +54,7 @@ class Circuit:
         self.repeatable: Line = OrderedDict()
         self.unrepeatable: Line = OrderedDict()
         self.newcomers: Line = OrderedDict()  # arrived during the release
-        self._busy_at = clock()
-        self._schedule = Schedule(0, 0, clock())
+        self._busy_at = self._opened_last = clock()
 
     @property
     def backlog(self) -> int:
@@ -69,15 +70,16 @@ class Circuit:
     def reopen(self, opened_at: float) -> None:
         if self.proven:
             self.opened_at = opened_at
-        self.open, self.proven, self.probed_at = True, False, self._clock()
+        self.open, self.proven = True, False
+        self.probed_at = self._opened_last = self._clock()
         self._newcomers_join_backlog()
 
     def close(self, release: Release) -> None:
         now = self._busy_at = self._clock()
         self.open, self.release, release.after_timeouts = False, release, self.timed_out
         oldest = (next(iter(line)) for line in (self.repeatable, self.unrepeatable) if line)
-        held = max((each.held + now - each.since for each in oldest), default=0)
-        self._schedule = Schedule(self.backlog, held, now)
+        held_since = max(self._opened_last, min((each.since for each in oldest), default=now))
+        self._schedule = release.schedule(self.backlog, now - held_since, now)
 
     def finished(self, now: float) -> bool:
         if self.open or self.backlog:

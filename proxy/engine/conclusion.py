@@ -19,6 +19,7 @@ TURNED_AWAY = {
     Stop.RATE_LIMIT: (429, "http_request_denied", "The route's rate limit leaves no turn in time."),
     Stop.DEADLINE: (504, Fault.DEADLINE.label, Fault.DEADLINE.detail),
 }
+NO_USABLE_RESPONSE = (502, "proxy_internal_response", "No response came that could be passed on.")
 UNKNOWN = " The request was sent, and may or may not have been carried out."
 
 
@@ -31,7 +32,9 @@ async def conclude(exchange: "Exchange", stop: Stop) -> Response:
             exchange.fell_back = route.fallback.kind
             return annotate(exchange, response)
     response = _last_real_response(exchange) or _own_answer(exchange, stop)
-    if stop in GAVE_UP and route.policy.retry.give_up_headers:
+    # A client that tried again would multiply our retries, or repeat what we would not.
+    gave_up = stop in GAVE_UP or exchange.ledger.retries or exchange.outcome_unknown
+    if gave_up and route.policy.retry.give_up_headers:
         response.fields = overridden(response.fields, route.policy.retry.give_up_headers)
     return annotate(exchange, response)
 
@@ -74,7 +77,8 @@ def _last_real_response(exchange: "Exchange") -> Response | None:
     last_sent = next(each for each in reversed(exchange.attempts) if each.sent)
     if ledger.in_doubt and response is not last_sent.response:
         return None
-    if ledger.would_deny_a_write(exchange.route.policy.retry, response.status):
+    unprocessed = last_sent.failure is not None and last_sent.failure.reach is Reach.UNPROCESSED
+    if ledger.would_deny_a_write(response.status, unprocessed):
         exchange.outcome_unknown = True
         return None
     return response
@@ -82,21 +86,10 @@ def _last_real_response(exchange: "Exchange") -> Response | None:
 
 def _own_answer(exchange: "Exchange", stop: Stop) -> Response:
     ledger = exchange.ledger
-    failures = [each.failure for each in exchange.attempts if each.failure]
-    fault = failures[-1].fault if failures else None
-    # Our own 503 and 429 tell the caller that nothing ran.
-    unknown = exchange.outcome_unknown or (ledger.traits.write and ledger.may_have_run)
-    if unknown and stop is not Stop.REFUSED:
-        lost = [each.fault for each in failures if each.fault and each.reach is Reach.UNKNOWN]
-        fault = lost[-1] if lost and lost[-1].status in (502, 504) else Fault.RESET
-    if stop in TURNED_AWAY and not unknown and (exchange.turned_away or stop is Stop.BREAKER):
-        status, exchange.error, detail = TURNED_AWAY[stop]
-    else:
-        # No fault means a failed response that was too large or too slow to keep.
-        fault = fault or Fault.CUT_SHORT
-        status, exchange.error, detail = fault.status, fault.label, fault.detail
-    exchange.outcome_unknown = unknown
-    if unknown:
+    # Our own 503 and 429 would tell the caller that nothing ran.
+    exchange.outcome_unknown |= ledger.traits.write and ledger.may_have_run
+    status, exchange.error, detail = _cause(exchange, stop)
+    if exchange.outcome_unknown:
         return problem(status, detail + UNKNOWN, stop=stop, outcome="unknown")
     response = problem(status, detail, stop=stop)
     if status in (429, 503):
@@ -104,3 +97,15 @@ def _own_answer(exchange: "Exchange", stop: Stop) -> Response:
         wait = pacer.retry_after() if pacer and status == 429 else 1
         response.fields.append((b"Retry-After", b"%d" % max(1, math.ceil(wait))))
     return response
+
+
+def _cause(exchange: "Exchange", stop: Stop) -> tuple[int, str, str]:
+    failures = [each.failure for each in exchange.attempts if each.failure]
+    if exchange.outcome_unknown and stop is not Stop.REFUSED:
+        lost = (each.fault for each in reversed(failures) if each.reach is Reach.UNKNOWN)
+        fault = next((each for each in lost if each and each.status in (502, 504)), None)
+    elif stop in TURNED_AWAY and (exchange.turned_away or stop is Stop.BREAKER):
+        return TURNED_AWAY[stop]
+    else:
+        fault = failures[-1].fault if failures else None
+    return (fault.status, fault.label, fault.detail) if fault else NO_USABLE_RESPONSE

@@ -128,7 +128,8 @@ class Exchange:
         self.attempts.append(attempt)
         if self.eventful or self.ticket is not None:
             self._describe(attempt, hedge)
-        if request.method not in route.repeated_methods:
+        # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
+        if request.method not in route.repeated_reads or request.max_retries == 0:
             attempt.cautious = True
         if request.stamp is not None:
             attempt.fields = (*attempt.fields, *request.stamp(attempt))
@@ -155,6 +156,8 @@ class Exchange:
                 keyed_resend=self.ledger.traits.keyed and self.ledger.may_have_run,
                 wall_time=time.time(),
             )
+        if self.eventful and attempt.failure is None and response is not None:
+            attempt.failure = self.ledger.refuse_denial(response.status)
         if attempt.failure is not None:
             self.eventful = True
             self.ledger.record(attempt.failure)
@@ -262,7 +265,11 @@ class Exchange:
         route, response = self.route, attempt.response
         assert response is not None
         if route.budget is not None and response.status < 500:
-            route.budget.succeeded(self.ledger.return_tokens() if self.eventful else 0)
+            if self.eventful and self.ledger.tokens:
+                route.budget.pay_back(self.ledger.tokens, route.loop.time())
+                self.ledger.tokens = 0
+            else:
+                route.budget.earn()
         if self.resuming:
             return response
         self.status = response.status

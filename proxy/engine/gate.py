@@ -70,8 +70,5 @@ class Gate:
         if breaker is not None and (failure or breaker.streaks.table or breaker.circuits):
             breaker.report(exchange, attempt)
         if self.pacer is not None and attempt.response is not None and attempt.ended_at is not None:
-            # Some APIs say "too many" in another status, and then they name a wait.
-            refused = attempt.response.status == 429 or bool(
-                failure and failure.floor and failure.status < 500
-            )
+            refused = attempt.response.status == 429 or bool(failure and failure.too_many)
             self.pacer.rate.answered(refused, attempt.started_at, attempt.ended_at)

@@ -15,6 +15,7 @@ def own_response(status: int, fields: Iterable[Field], body: bytes) -> Response:
     except ValueError:
         reason = b""
     response = Response(status, reason, list(fields))
+    response.length = 0
     if status not in (204, 304):
         response.body, response.length = body, len(body)
         response.fields.append((b"Content-Length", b"%d" % len(body)))

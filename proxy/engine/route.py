@@ -22,9 +22,9 @@ from proxy.engine.stale import StaleStore
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
 from proxy.policy.budget import Budget
-from proxy.policy.classify import suspect_statuses
+from proxy.policy.classify import knows_unprocessed, suspect_statuses
 from proxy.policy.outcome import Stop
-from proxy.policy.retry import lacks_key
+from proxy.policy.retry import READS, lacks_key
 
 
 class Observer:
@@ -69,7 +69,8 @@ class Route:
         self.loop = asyncio.get_running_loop()
 
         self.suspect_statuses = suspect_statuses(policy.retry)
-        self.repeated_methods = policy.retry.idempotent_methods if policy.retry.max_retries else ()
+        resends = policy.retry.max_retries and "reset" in policy.retry.errors
+        self.repeated_reads = policy.retry.idempotent_methods & READS if resends else ()
         self.waits_for_address = "connect" in policy.retry.errors
         self._needs_keys = policy.retry.idempotency_key in ("require", "generate")
 
@@ -106,7 +107,7 @@ class Route:
 
     def _may_resend(self, exchange: Exchange) -> bool:
         ledger = exchange.ledger
-        if not (ledger.traits.repeatable or self.policy.retry.unprocessed_statuses):
+        if not (ledger.traits.repeatable or knows_unprocessed(self.policy.retry)):
             return False
         return ledger.max_retries > 0 or isinstance(self.fallback, fallback.OtherUpstream)
 

@@ -25,6 +25,10 @@ def suspect_statuses(retry: Retry) -> Container[int]:
     return statuses if retry.idempotency_key == "ignore" else statuses | {409}
 
 
+def knows_unprocessed(retry: Retry) -> bool:
+    return bool(retry.unprocessed_statuses) or any(each.unprocessed for each in retry.when)
+
+
 def needs_body(retry: Retry, status: int, headers: Lookup) -> bool:
     conditions = retry.when + retry.unless
     return any(each.body and _head_matches(each, status, headers) for each in conditions)
@@ -54,7 +58,7 @@ def classify_response(
         return (body := text()) is not None and condition.body.search(body) is not None
 
     matched = [condition for condition in retry.when if holds(condition)]
-    unprocessed = status in retry.unprocessed_statuses
+    unprocessed = status in retry.unprocessed_statuses or any(x.unprocessed for x in matched)
     # A 409 to a resent key means that the first copy is still running.
     if not (matched or unprocessed or status in retry.statuses or (keyed_resend and status == 409)):
         return None

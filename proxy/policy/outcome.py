@@ -85,6 +85,11 @@ class Failure:
         return self.fault is not None and self.fault.kind == "connect"
 
     @property
+    def too_many(self) -> bool:
+        """Some APIs say so in another status than 429, and then they name a wait."""
+        return self.status == 429 or (self.floor > 0 and self.status < 500)
+
+    @property
     def timed_out(self) -> bool:
         return self.fault is not None and self.fault.kind == "timeout"
 

@@ -1,17 +1,20 @@
 """When the next attempt may go, at a fixed rate or at one learnt from 429s."""
 
+from bisect import bisect
 from collections import deque
 
 # Timers are coarse, so a turn that was missed by this much is made up for.
 SLACK = 0.02
 
 CUT = 0.85
-GROWTH = 1.01
+GROWTH = 0.01  # for each success
+MOST_GROWTH = 1.0  # requests a second, or a high rate would overshoot before any 429 came
 DOUBLES_IN = 30.0  # without a 429, so that a low rate recovers in time
 LEAST_RATE = 0.05
+LIFTS_AT = 4  # times what is being sent
 # A 429 adds one to the evidence and any other answer takes STRAY_SHARE from it. Below about that
 # share of answers, 429s never add up to a limit.
-STRAY_SHARE = 0.1
+STRAY_SHARE = 0.15
 ENOUGH_EVIDENCE = 5.0
 
 
@@ -40,11 +43,12 @@ class Rate:
 class AdaptiveRate(Rate):
     def __init__(self) -> None:
         super().__init__(None)
-        self._sent: deque[float] = deque(maxlen=64)
+        self._sent: deque[float] = deque(maxlen=256)
         self._evidence = 0.0
         self._cut_at = float("-inf")
         self._grown_at = 0.0
         self._may_cut = True
+        self._surely_refused = 0.0  # the rate after the last cut that rested on enough evidence
 
     def take(self, now: float) -> bool:
         taken = super().take(now)
@@ -57,25 +61,33 @@ class AdaptiveRate(Rate):
 
     def answered(self, refused: bool, sent: float, now: float) -> None:
         step = 1 if refused else -STRAY_SHARE
-        self._evidence = min(2 * ENOUGH_EVIDENCE, max(0, self._evidence + step))
+        self._evidence = min(ENOUGH_EVIDENCE, max(0, self._evidence + step))
         if not refused:
             self._may_cut |= sent >= self._cut_at
             self._grow(now)
-        elif self._may_cut and (self.per_second or self._evidence >= ENOUGH_EVIDENCE):
-            sending = self._sending(now)
-            self.per_second = max(LEAST_RATE, CUT * min(sending, self.per_second or sending))
-            self._cut_at = self._grown_at = now
-            self._may_cut = False
+        elif self._may_cut and (self.per_second or self._evidence == ENOUGH_EVIDENCE):
+            self._cut(now)
+
+    def _cut(self, now: float) -> None:
+        sending = self._sending(now)
+        self.per_second = max(LEAST_RATE, CUT * min(sending, self.per_second or sending))
+        self._cut_at = self._grown_at = now
+        self._may_cut = False
+        if self._evidence == ENOUGH_EVIDENCE:
+            self._surely_refused = self.per_second
+        elif self.per_second < self._surely_refused / 2:
+            self.per_second = None  # a few 429s whatever the rate are not about the rate
 
     def _grow(self, now: float) -> None:
         if self.per_second is None:
             return
-        self.per_second *= GROWTH * 2 ** min(1, (now - self._grown_at) / DOUBLES_IN)
+        self.per_second += min(MOST_GROWTH, GROWTH * self.per_second)
+        self.per_second *= 2 ** min(1, (now - self._grown_at) / DOUBLES_IN)
         self._grown_at = now
-        if not self._evidence and self.per_second > 2 * self._sending(now):
+        if not self._evidence and self.per_second > LIFTS_AT * self._sending(now):
             self.per_second = None
 
     def _sending(self, now: float) -> float:
         """The rate of late, or over the last second if a burst makes that higher."""
-        overall = len(self._sent) / max(0.1, now - self._sent[0])
-        return max(overall, sum(now - each < 1 for each in self._sent))
+        overall = len(self._sent) / max(0.05, now - self._sent[0])
+        return max(overall, len(self._sent) - bisect(self._sent, now - 1))

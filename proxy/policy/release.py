@@ -12,17 +12,17 @@ USELESS_CUTS = 3
 LARGEST_STEP = 6  # so that running into a wall does not look like an outage
 STALL = 0.02
 MOST_PATIENCE = 0.25
-LASTS = 2  # times as long as its callers were held, at most; so a false alarm is soon over
+LASTS = 2  # times as long as the breaker held its callers, at most
+BRIEF = 0.4
 SHORTEST = 0.25
 
 
 class Schedule:
     """The slowest that a backlog may shrink. Holding it any longer does more harm than good."""
 
-    def __init__(self, backlog: int, oldest_wait: float, now: float) -> None:
-        lasts = max(SHORTEST, LASTS * oldest_wait)
-        self._per_second = backlog / lasts
-        self._ends_at = now + lasts
+    def __init__(self, backlog: int, ends_at: float, now: float) -> None:
+        self._per_second = backlog / (ends_at - now)
+        self._ends_at = ends_at
 
     def behind(self, backlog: int, now: float) -> bool:
         return backlog - 1 >= self._per_second * (self._ends_at - now)
@@ -42,6 +42,7 @@ class Release:
         self._wall: int | None = None
         self._cut_at = now
         self._useless_cuts = 0
+        self._ends_at = now
 
     def patience(self, now: float) -> float:
         """How long a new caller waits for room before it goes regardless."""
@@ -61,6 +62,11 @@ class Release:
     @property
     def exploring(self) -> bool:
         return self._wall is None
+
+    def schedule(self, backlog: int, held_for: float, now: float) -> Schedule:
+        """A brief opening is a false alarm more often than not, and earns no time."""
+        self._ends_at = max(self._ends_at, now + SHORTEST) + LASTS * max(0, held_for - BRIEF)
+        return Schedule(backlog, self._ends_at, now)
 
     def backlog_moved(self, now: float) -> None:
         self._backlog_moved_at = now
@@ -99,7 +105,7 @@ class Release:
             self._wall = None  # it fails whatever the load, so holding back gains nothing
         else:
             self._wall = self.in_flight
-            self.limit = max(LEAST_LIMIT, min(self.limit, BELOW_WALL * self.in_flight))
+            self.limit = max(LEAST_LIMIT, BELOW_WALL * self.in_flight)
 
     @property
     def _queueing(self) -> bool:

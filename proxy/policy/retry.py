@@ -69,10 +69,6 @@ class Ledger:
         self.in_doubt |= self.traits.write and failure.reach is Reach.UNKNOWN
         self.server_error |= failure.status >= 500
 
-    def return_tokens(self) -> int:
-        tokens, self.tokens = self.tokens, 0
-        return tokens
-
     def may_resend(self, failure: Failure) -> bool:
         if not self.may_have_run:
             return True
@@ -80,11 +76,17 @@ class Ledger:
             return False
         return self.traits.repeatable
 
-    def would_deny_a_write(self, retry: Retry, status: int) -> bool:
-        """Whether this status would tell the caller that a write did not run, when it may have."""
+    def would_deny_a_write(self, status: int, unprocessed: bool = False) -> bool:
+        """Whether a response would tell the caller that a write did not run, when it may have."""
         traits = self.traits
         unsure = self.in_doubt or (self.server_error and traits.write and not traits.idempotent)
-        return unsure and (status in _SAYS_NOT_RUN or status in retry.unprocessed_statuses)
+        return unsure and (unprocessed or status in _SAYS_NOT_RUN)
+
+    def refuse_denial(self, status: int) -> Failure | None:
+        """Such a response is a failure even on a route that does not retry its status."""
+        if not self.would_deny_a_write(status):
+            return None
+        return Failure(Reach.ANSWERED, status=status, final=Stop.NOT_TRANSIENT)
 
 
 @dataclass(slots=True)
@@ -126,7 +128,7 @@ def decide(
         return Stop.DEADLINE
     if not facts.room_to_wait:
         return Stop.OVERLOADED
-    paced = failure.status == 429 and policy.rate_limit is not None
+    paced = failure.too_many and policy.rate_limit is not None
     if budget is not None and not paced:
         if not budget.take(facts.now):
             return Stop.BUDGET

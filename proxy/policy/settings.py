@@ -103,6 +103,7 @@ class Condition:
     headers: Pairs = ()
     body: re.Pattern[str] | None = None
     wait: float | HeaderWait | None = None
+    unprocessed: bool = False  # such a response means that nothing ran
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,7 +267,9 @@ class Deliveries:
 @dataclass(frozen=True, slots=True)
 class Settings:
     upstreams: tuple[Upstream, ...]
-    routes: tuple[Route, ...]  # names are unique; with a top-level upstream, the last takes the rest
+    routes: tuple[
+        Route, ...
+    ]  # names are unique; with a top-level upstream, the last takes the rest
     listen: Address = Address("127.0.0.1", 8080)
     admin: Address | None = Address("127.0.0.1", 9901)
     trusted_proxies: tuple[IPv4Network | IPv6Network, ...] = (
