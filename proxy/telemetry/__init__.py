@@ -1,5 +1,13 @@
-"""Logs, metrics, traces and the admin port."""
+"""Logs, metrics, traces and the admin port.
 
+exchange -> observer -> tally -> metrics, history -> status -> admin
+                     -> request_log -> sink <- logs (every other record)
+                     -> spans
+"""
+
+import asyncio
+import os
+import time
 from collections.abc import Mapping
 
 from aiohttp import web
@@ -7,34 +15,66 @@ from aiohttp import web
 from proxy.engine.route import Commons, Observer, Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
+from proxy.telemetry.admin import Admin
+from proxy.telemetry.logs import installed_handler
+from proxy.telemetry.observer import RouteObserver
+from proxy.telemetry.request_log import RequestLog
+from proxy.telemetry.state import State
+from proxy.telemetry.tracing import tracer_for
+
+SPANS_PATIENCE = 2.0
+LOG_PATIENCE = 1.0
 
 
-class Telemetry:
-    ready = False
-    policy_version: str | None = None
-
-    def __init__(self, policy: settings.Settings, commons: Commons) -> None: ...
+class Telemetry(State):
+    def __init__(self, policy: settings.Settings, commons: Commons) -> None:
+        self._handler = installed_handler()
+        super().__init__(commons, self._handler.sink)
+        self._handler.use(self, policy.log)
+        self._requests = RequestLog(self.sink, policy.log)
+        self._tracer = tracer_for(os.environ)
+        self._admin: Admin | None = None
 
     def observer_for(self, route: settings.Route) -> Observer:
-        return Observer()
+        """A route's counts last for as long as its name stays in the policy."""
+        if route.name not in self.observers:
+            self.observers[route.name] = RouteObserver(self._requests, self._tracer)
+        return self.observers[route.name]
 
     def use(
         self,
         policy: settings.Settings,
         routes: Mapping[str, Route],
         upstreams: Mapping[str, Upstream],
-    ) -> None: ...
+    ) -> None:
+        self.routes, self.upstreams = routes, upstreams
+        self.observers = {name: self.observers[name] for name in routes}
+        self._handler.use(self, policy.log)
+        self._requests.use(policy.log)
 
-    def refused(self, status: int, detail: str) -> None: ...
+    def refused(self, status: int, detail: str) -> None:
+        self.unrouted[status] += 1
+        self._requests.unrouted(status, detail)
 
-    def reloaded(self, version: str, needs_restart: list[str]) -> None: ...
+    def reloaded(self, version: str, needs_restart: list[str]) -> None:
+        self.reloads["success"] += 1
+        self.policy_version, self.loaded_at = version, time.time()
+        self.reload_error, self.needs_restart = None, needs_restart
 
-    def reload_failed(self, error: str) -> None: ...
+    def reload_failed(self, error: str) -> None:
+        self.reloads["failure"] += 1
+        self.reload_error = error
 
     async def admin_server(self) -> web.Server:
-        async def health(request: web.BaseRequest) -> web.Response:
-            return web.Response(status=200 if self.ready or request.path == "/healthz" else 503)
+        self._admin = Admin(self)
+        return self._admin
 
-        return web.Server(health)
-
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """From here on only errors are logged."""
+        if self._admin is not None:
+            await self._admin.close()
+        tracer, self._tracer = self._tracer, None
+        if tracer is not None:
+            await asyncio.to_thread(tracer.close, SPANS_PATIENCE)
+        self._handler.use(self, None)
+        await asyncio.to_thread(self.sink.flush, LOG_PATIENCE)

@@ -1,0 +1,56 @@
+"""All that the admin port can show, and the readings that metrics and the status page share."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from proxy.engine.backlog import Backlog
+from proxy.engine.route import Commons, Route
+from proxy.engine.upstream import Upstream
+from proxy.telemetry.observer import RouteObserver
+from proxy.telemetry.sink import Sink
+
+
+class State:
+    ready = False
+    policy_version: str | None = None
+    reload_error: str | None = None  # until a reload succeeds
+    deliveries: Callable[[], Mapping[str, Backlog]] | None = None  # by route name
+
+    def __init__(self, commons: Commons, sink: Sink) -> None:
+        self.commons = commons
+        self.sink = sink
+        self.started_at = self.loaded_at = time.time()
+        self.routes: Mapping[str, Route] = {}
+        self.upstreams: Mapping[str, Upstream] = {}
+        self.observers: dict[str, RouteObserver] = {}
+        self.reloads = {"success": 0, "failure": 0}
+        self.needs_restart: list[str] = []
+        self.unrouted: Counter[int] = Counter()  # by status
+
+    def backlogs(self) -> Mapping[str, Backlog]:
+        return self.deliveries() if self.deliveries else {}
+
+
+def waiting(route: Route) -> dict[str, int]:
+    """The callers in each of the lines that this route has."""
+    gate, lines = route.gate, {}
+    if gate.breaker is not None:
+        lines["breaker"] = sum(each.waiting for each in gate.breaker.circuits.values())
+    if gate.bulkhead is not None:
+        lines["bulkhead"] = len(gate.bulkhead.line)
+    if gate.pacer is not None:
+        lines["rate_limit"] = len(gate.pacer.line)
+    return lines
+
+
+def budget_left(route: Route) -> float | None:
+    return None if route.budget is None else max(0, route.budget.left(route.loop.time()))
+
+
+def rate_limit(route: Route) -> float | None:
+    return route.gate.pacer.rate.per_second if route.gate.pacer else None
+
+
+def hedge_after(route: Route) -> float | None:
+    return route.hedger.hedging.after if route.hedger else None

@@ -1,0 +1,78 @@
+"""The document behind `/status`, the status page and `retry-proxy status`."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from proxy import __version__
+from proxy.engine.route import Route
+from proxy.engine.upstream import Upstream
+from proxy.telemetry.history import STEP, STEPS
+from proxy.telemetry.observer import RouteObserver
+from proxy.telemetry.state import State, budget_left, hedge_after, rate_limit, waiting
+
+MOST_CHARTED = 24
+
+Document = dict[str, Any]
+
+
+def status_of(state: State, with_history: bool) -> Document:
+    routes = [_route(route, state.observers[name]) for name, route in state.routes.items()]
+    if with_history:
+        for route in sorted(routes, key=_interest, reverse=True)[:MOST_CHARTED]:
+            route["history"] = state.observers[route["name"]].history.series()
+    quotas = state.commons.quotas
+    limits = {"waiting": quotas.waiting, "buffer_memory": quotas.memory, "buffer_disk": quotas.disk}
+    return {
+        "ready": state.ready,
+        "version": __version__,
+        "uptime": round(time.time() - state.started_at, 1),
+        "policy": {
+            "version": state.policy_version,
+            "age": round(time.time() - state.loaded_at, 1),
+            "reloads": state.reloads,
+            "error": state.reload_error,
+            "needs_restart": state.needs_restart,
+        },
+        "window": {"step": STEP, "steps": STEPS},
+        "routes": routes,
+        "upstreams": [_upstream(name, each) for name, each in state.upstreams.items()],
+        "deliveries": [{"route": name, **asdict(each)} for name, each in state.backlogs().items()],
+        "limits": {key: {"used": each.used, "limit": each.limit} for key, each in limits.items()},
+        "unrouted": state.unrouted.total(),
+        "log_lines_dropped": sum(state.sink.dropped.values()),
+    }
+
+
+def _route(route: Route, observer: RouteObserver) -> Document:
+    tally, breaker, budget = observer.tally, route.gate.breaker, route.budget
+    return {
+        "name": route.name,
+        "upstream": route.settings.upstream,
+        "requests": tally.requests,
+        "outcomes": tally.outcomes,
+        "retries": tally.retries,
+        "stops": tally.stops,
+        "hedges": tally.hedges,
+        "hedge_after": hedge_after(route),
+        "breaker": breaker and {"state": breaker.state, "openings": breaker.openings},
+        "waiting": waiting(route),
+        "budget": budget and {"left": budget_left(route), "burst": budget.settings.burst},
+        "rate_limit": rate_limit(route),
+        "recent": observer.history.recent(),
+    }
+
+
+def _interest(route: Document) -> tuple[bool, bool, int]:
+    is_open = route["breaker"] is not None and route["breaker"]["state"] != "closed"
+    return is_open, route["recent"]["failed"] > 0, route["recent"]["requests"]
+
+
+def _upstream(name: str, upstream: Upstream) -> Document:
+    addresses = []
+    for server in upstream.servers:
+        opened, idle = server.endpoint.connections
+        down = server.down and server.down.name.lower()
+        address = str(server.url.address)
+        addresses.append({"address": address, "down": down, "open": opened, "idle": idle})
+    return {"name": name, "waiting": len(upstream.connections.line), "addresses": addresses}
