@@ -1,0 +1,128 @@
+"""A caller's request on a route with `deliver`: read it whole, store it, and only then say 202."""
+
+import asyncio
+import contextlib
+import json
+from typing import TYPE_CHECKING
+
+from proxy.deliveries.file import StoreError
+from proxy.deliveries.identity import identify
+from proxy.deliveries.parcel import Parcel, new_id
+from proxy.deliveries.store import Declined
+from proxy.engine.body import Body
+from proxy.engine.conclusion import annotate
+from proxy.engine.exchange import Exchange
+from proxy.engine.message import Broken, Request, Response
+from proxy.engine.problems import own_response, problem
+from proxy.engine.route import Route
+from proxy.policy.outcome import Fault, Stop
+from proxy.policy.retry import lacks_key
+from proxy.policy.settings import MIB
+
+if TYPE_CHECKING:
+    from proxy.deliveries.dispatcher import Dispatcher
+
+LARGEST_BODY = 10 * MIB
+LARGE, LARGE_SHARE = MIB, 0.75  # large bodies leave some of the memory to small ones
+
+TOO_LARGE = 413, "A delivery's body may be no larger than 10 MiB."
+NO_KEY = 400, "This route needs an Idempotency-Key on such a write."
+NO_UPGRADE = 400, "This route delivers in the background, and cannot upgrade a connection."
+NO_MEMORY = 503, "Too many bodies are being received at once."
+UNWRITABLE = 503, "The delivery store cannot be written."
+DECLINED = {
+    Declined.KEY_REUSED: (422, "This Idempotency-Key was used for a different request."),
+    Declined.MAX_SIZE: (503, "The delivery store has reached deliveries.max_size."),
+    Declined.DISK_FULL: (503, "The delivery store's disk is full."),
+}
+
+
+class NotAccepted(Exception):
+    """Its arguments are the status and the detail."""
+
+
+class Acceptance(Exchange):
+    _charged = 0
+
+    def __init__(self, dispatcher: "Dispatcher", route: Route, request: Request) -> None:
+        super().__init__(route, request)
+        self._dispatcher = dispatcher
+        if route.observer.traces:
+            route.observer.started(self)
+
+    async def run(self) -> Response:
+        try:
+            self._check_head()
+            id = await self._store(await self._read(self.request.body))
+        except NotAccepted as refusal:
+            return self._refuse(*refusal.args)
+        finally:
+            self._dispatcher.memory.give_back(self._charged)
+        self.status = 202
+        document = json.dumps({"id": id}).encode() + b"\n"
+        return own_response(self.status, [(b"Content-Type", b"application/json")], document)
+
+    def _check_head(self) -> None:
+        request, retry = self.request, self.route.policy.retry
+        if request.upgrade:
+            raise NotAccepted(*NO_UPGRADE)
+        if retry.idempotency_key == "require" and lacks_key(retry, request.method, request.headers):
+            raise NotAccepted(*NO_KEY)
+        if int(request.headers.get("Content-Length", 0)) > LARGEST_BODY:
+            raise NotAccepted(*TOO_LARGE)
+        if request.caller is not None:
+            request.caller.send_interim(Response(100, b"Continue", []))  # only if it asked
+
+    async def _read(self, body: Body | None) -> bytearray:
+        data = bytearray()
+        if body is None:
+            return data
+        body.wanted_again = False
+        idle, loop = self.route.policy.timeout.idle, self.route.loop
+        try:
+            async with asyncio.timeout(idle) as silence, contextlib.aclosing(body.chunks()) as rest:
+                async for chunk in rest:
+                    self._make_room(len(chunk))
+                    data += chunk
+                    silence.reschedule(loop.time() + idle if idle else None)
+        except TimeoutError:
+            raise NotAccepted(Fault.CALLER_STALLED.status, Fault.CALLER_STALLED.detail) from None
+        except Broken as broken:
+            raise NotAccepted(broken.fault.status, broken.fault.detail) from None
+        return data
+
+    def _make_room(self, more: int) -> None:
+        size = self._charged + more
+        if size > LARGEST_BODY:
+            raise NotAccepted(*TOO_LARGE)
+        if not self._dispatcher.memory.take(more, LARGE_SHARE if size > LARGE else 1):
+            raise NotAccepted(*NO_MEMORY)
+        self._charged = size
+
+    async def _store(self, body: bytearray) -> str:
+        dispatcher, name = self._dispatcher, self.route.name
+        now = dispatcher.clock()
+        parcel = Parcel.pack(new_id(now), self.request, body)
+        identity = identify(name, self.request, body)
+        stored = dispatcher.committer.submit(
+            lambda: dispatcher.store.add(name, parcel, identity, now)
+        )
+        dispatcher.lanes[name].wake()
+        try:
+            answer = await stored
+        except StoreError:
+            raise NotAccepted(*UNWRITABLE) from None
+        if isinstance(answer, Declined):
+            if answer is not Declined.KEY_REUSED:
+                dispatcher.committer.complain(DECLINED[answer][1])
+            raise NotAccepted(*DECLINED[answer])
+        return answer
+
+    def _refuse(self, status: int, detail: str) -> Response:
+        ours = status >= 500
+        self.stop, self.eventful = Stop.OVERLOADED if ours else Stop.REFUSED, True
+        self.error = "proxy_internal_error" if ours else "http_request_error"
+        response = problem(status, detail, stop=self.stop)
+        if ours:
+            response.fields.append((b"Retry-After", b"1"))
+        return annotate(self, response)

@@ -1,0 +1,54 @@
+"""Whether a request repeats an earlier one that had the same Idempotency-Key.
+
+A header that is not known to vary between a caller's tries counts as part of the request. A wrong
+guess then costs a 422, where the opposite rule would lose a delivery in silence.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from proxy.engine.message import Request, encode
+from proxy.policy.retry import has_key
+
+_CREDENTIAL = re.compile(rb"(^|-)(authorization|auth|cookie|api-?key|token|secret)$")
+_INCIDENTAL = re.compile(
+    rb"""
+    ^(host|expect|content-length|transfer-encoding|trailer|user-agent|via|accept(-.*)?)$
+    | ^(forwarded|x-real-ip|b3|baggage|newrelic|traceparent|tracestate)$
+    | ^(x-forwarded|x-b3|x-datadog|x-envoy|x-stainless|amz-sdk|sentry)-
+    | (^|-)(date|timestamp|nonce|signature|trace|span|retry|attempt)(-|$)
+    | (^|-)(request|correlation)-id$
+    """,
+    re.VERBOSE,
+)
+_PORT = re.compile(r":[0-9]*$")
+
+
+class Identity(NamedTuple):
+    key: bytes  # the Idempotency-Key, within its route, host name and credentials
+    fingerprint: bytes
+
+
+def identify(route: str, request: Request, body: bytes | bytearray) -> Identity | None:
+    if not has_key(request.headers):
+        return None
+    scope = [encode(route), encode(_PORT.sub("", request.host or "").lower())]
+    content = [encode(request.method), encode(request.target)]
+    scope += map(encode, request.headers.getall("Idempotency-Key"))
+    for name, value in sorted(request.fields, key=lambda field: field[0].lower()):
+        name = name.lower()
+        if _CREDENTIAL.search(name):
+            scope += name, value
+        elif not _INCIDENTAL.search(name):
+            content += name, value
+    return Identity(_digest(scope), _digest([*content, body]))
+
+
+def _digest(parts: Iterable[bytes | bytearray]) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+    return digest.digest()[:16]

@@ -1,0 +1,68 @@
+"""What becomes of a delivery after an attempt. Decisions only: times are arguments."""
+
+from dataclasses import dataclass, replace
+
+from proxy.deliveries.schema import Reason, State
+from proxy.policy import backoff
+from proxy.policy.settings import Deliver, Route
+
+TRANSIENT = frozenset({408, 429, *range(500, 600)})
+ATTEMPT_TIMEOUT = 30.0  # Standard Webhooks advises 15 to 30 s
+LAST_CALL, LAST_CALL_SHARE = 60.0, 0.1  # how long before its time runs out the last attempt is due
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    queued_at: float  # when it was accepted, or last retried by hand
+    attempts: int = 0
+    failures: int = 0  # since `queued_at`
+    last_wait: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    at: float
+    duration: float
+    status: int | None = None  # only ever the upstream's own
+    error: str | None = None  # the RFC 9209 type, where there is no status
+    retry_after: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    state: State
+    reason: Reason | None = None
+    due_at: float | None = None
+    wait: float | None = None  # the backoff alone, which the next one may build on
+
+
+def decide(
+    deliver: Deliver, progress: Progress, result: Result, now: float, draw: float
+) -> Verdict:
+    if result.status is not None and result.status not in TRANSIENT:
+        if 200 <= result.status < 300:
+            return Verdict(State.DELIVERED)
+        return Verdict(State.DEAD, Reason.REFUSED)
+    wait = backoff.delay(deliver.backoff, progress.failures, progress.last_wait, draw)
+    soonest, end = now + result.retry_after, progress.queued_at + deliver.lifetime
+    last_call = end - min(LAST_CALL, deliver.lifetime * LAST_CALL_SHARE)
+    # A long backoff is cut short, or the last hour of an outage would count for nothing.
+    due_at = min(soonest + wait, last_call) if soonest < last_call else soonest + wait
+    if due_at >= end:
+        return Verdict(State.DEAD, Reason.EXPIRED)
+    return Verdict(State.WAITING, due_at=due_at, wait=wait)
+
+
+def fit_for_delivery(route: Route) -> Route:
+    """Nothing stands in for the upstream, no attempt hangs, and the breaker sees every 5xx."""
+    policy, timeout = route.policy, route.policy.timeout
+    if policy.deliver is None:
+        return route
+    policy = replace(
+        policy,
+        fallback=None,
+        hedge=None,
+        retry=replace(policy.retry, statuses=TRANSIENT),
+        timeout=replace(timeout, attempt=timeout.attempt or timeout.total or ATTEMPT_TIMEOUT),
+    )
+    return replace(route, policy=policy)
