@@ -78,12 +78,14 @@ class Upstream:
         """Probes overlap, so one that hangs does not delay the news of a recovery."""
         probes: set[asyncio.Task[None]] = set()
         try:
-            while not self.retired or self.on_recovery:
+            while True:
                 urgent = self.on_recovery and server.endpoint.nearby
                 quick = urgent and server.down is Fault.REFUSED
                 await asyncio.sleep(
                     self._random.uniform(*(PROBE_NEARBY_EVERY if quick else PROBE_EVERY))
                 )
+                if self.retired and not self.on_recovery:
+                    break
                 if len(probes) < MOST_PROBES:
                     probe = asyncio.create_task(self._probe(server))
                     probes.add(probe)

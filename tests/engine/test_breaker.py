@@ -1,0 +1,215 @@
+import asyncio
+import logging
+
+import pytest
+
+from proxy.policy.outcome import Fault, Stop
+from proxy.policy.settings import Breaker, Limits, Timeout
+from tests.engine.rig import HANG, Reply, Rig, down_until, now, script, until, virtual
+
+
+def half_posts(number):
+    return {"method": ["GET", "POST"][number % 2]}
+
+
+def failed(calls):
+    return [each for each in calls if each.status != 200]
+
+
+@virtual
+async def test_it_opens_on_the_tenth_different_request_in_a_row():
+    rig = Rig(script(503))
+    await rig.call()  # six failures, but one request
+    for _ in range(8):
+        await rig.call("POST")
+    assert rig.breaker.state == "closed"
+    await rig.call("POST")
+    assert rig.breaker.state == "open"
+
+
+@pytest.mark.parametrize(
+    ("reply", "arguments"),
+    [
+        (404, {}),
+        (408, {}),
+        (429, {}),
+        (500, {}),
+        (Fault.BAD_BODY, {}),
+        (Fault.EXHAUSTED, {}),
+        (Reply(after=HANG), {"patience": 0.1}),
+        (Reply(after=HANG), {"timeout": 0.1}),
+    ],
+)
+@virtual
+async def test_only_the_upstreams_own_failures_count(reply, arguments):
+    rig = Rig(script(reply))
+    await rig.traffic(50, 1, lambda number: {"method": "POST", **arguments})
+    assert rig.breaker.openings == 0
+
+
+@virtual
+async def test_a_blip_costs_callers_nothing_and_the_upstream_little(caplog):
+    caplog.set_level(logging.INFO)
+    rig = Rig(down_until(3))
+    calls = await rig.traffic(rate=100, seconds=3)
+    assert not failed(calls)
+    assert len(rig.received) - len(calls) <= 10 + 10 + 20  # the streak, its retries, the probes
+    assert max(each.ended for each in calls) < 3.4
+    assert [each.message for each in caplog.records] == ["breaker opened", "breaker closed"]
+
+
+@virtual
+async def test_posts_do_not_probe_while_a_repeatable_request_waits():
+    rig = Rig(down_until(3))
+    calls = await rig.traffic(100, 3, half_posts)
+    assert [each.began < 0.1 for each in failed(calls)] == [True] * 5
+
+
+@virtual
+async def test_posts_probe_when_nothing_else_can():
+    rig = Rig(down_until(2))
+    calls = await rig.traffic(100, 3, lambda number: {"method": "POST"})
+    assert 10 + 6 <= len(failed(calls)) <= 10 + 10
+    assert {len(each.copies) for each in calls} == {1}
+
+
+@virtual
+async def test_a_restart_is_ridden_out_with_no_retry_used():
+    rig = Rig(script(200))
+    rig.listening[0] = lambda: now() > 4
+    calls = await rig.traffic(100, 4, half_posts)
+    assert not failed(calls)
+    assert len(rig.received) == len(calls)
+    assert max(each.ended for each in calls) < 4.15
+    assert calls[0].says.startswith("retry-proxy; retries=0; held=4.0")
+
+
+@virtual
+async def test_past_max_wait_callers_are_answered_within_half_a_second():
+    rig = Rig(script(503), breaker=Breaker(max_wait=2))
+    calls = await rig.traffic(rate=100, seconds=5)
+    assert max(each.ended - max(each.began, 2.1) for each in calls) <= 0.5
+    assert {each.exchange.stop for each in calls} == {Stop.BREAKER}
+    untried = next(each for each in calls if not each.copies)
+    assert (untried.status, untried.response.value("retry-after")) == (503, "1")
+    assert "error=destination_unavailable" in untried.says
+    assert calls[0].response.body.isdigit()  # its own last response
+
+
+@virtual
+async def test_nobody_fails_after_a_long_outage_has_ended():
+    calls = await Rig(down_until(15)).traffic(rate=50, seconds=17)
+    assert not failed(each for each in calls if each.began >= 15)
+
+
+@virtual
+async def test_with_max_wait_zero_it_fails_at_once_and_still_recovers():
+    rig = Rig(down_until(2), breaker=Breaker(max_wait=0))
+    calls = await rig.traffic(rate=100, seconds=3)
+    assert {each.exchange.held for each in calls} == {0}
+    assert sum(each.started_at < 2 for each in rig.received) < 25
+    assert not failed(each for each in calls if each.began > 2.3)
+
+
+@virtual
+async def test_probes_that_never_answer_do_not_make_it_stick():
+    def answer(attempt):
+        return Reply(after=HANG) if now() < 3 else 200
+
+    rig = Rig(answer, timeout=Timeout(attempt=1))
+    calls = await rig.traffic(50, 6, lambda number: {"patience": 0.5 if number > 20 else None})
+    assert rig.breaker.openings == 1
+    assert not failed(each for each in calls if each.began > 3.4)
+
+
+@virtual
+async def test_a_probe_that_outlasts_the_failures_closes_it():
+    rig = Rig(down_until(2, healthy=Reply(after=5)))
+    calls = await rig.traffic(rate=40, seconds=4)
+    assert max(each.ended - each.began for each in calls if each.began > 2) < 5.5
+
+
+@virtual
+async def test_one_broken_path_does_not_hold_a_sound_one():
+    rig = Rig(lambda attempt: 503 if "reports" in attempt.request.path else 200)
+    broken = asyncio.create_task(rig.traffic(100, 4, lambda n: {"path": f"/api/reports/{n}"}))
+    await until(1)
+    sound = await rig.traffic(2, 3, lambda n: {"method": "POST", "path": f"/api/users/{n}"})
+    assert [(each.status, each.exchange.held) for each in sound] == [(200, 0)] * 6
+    assert sum(len(each.copies) for each in await broken) < 70
+
+
+@virtual
+async def test_a_sound_path_gets_out_when_several_broken_ones_have_opened_the_root():
+    rig = Rig(lambda attempt: 200 if attempt.request.path == "/sound" else 503)
+    broken = asyncio.create_task(rig.traffic(100, 3, lambda n: {"path": f"/p{n % 7}/{n}"}))
+    await until(1)
+    call = await rig.call(path="/sound")
+    assert call.status == 200
+    assert 0 < call.exchange.held < 0.3
+    await broken
+
+
+@virtual
+async def test_quick_failures_among_slow_successes_do_not_open_it():
+    rig = Rig(lambda attempt: 503 if len(rig.received) % 4 == 0 else Reply(after=2))
+    await rig.traffic(rate=100, seconds=5)
+    assert rig.breaker.openings == 0
+
+
+@virtual
+async def test_successes_still_under_way_do_not_hide_the_start_of_an_outage():
+    rig = Rig(lambda attempt: 503 if int(now()) % 2 else Reply(after=0.2))
+    calls = await rig.traffic(rate=150, seconds=6)
+    assert not failed(calls)
+    assert len(rig.received) < 1.15 * len(calls)
+
+
+@virtual
+async def test_the_release_finds_the_concurrency_that_the_upstream_can_take():
+    rig = Rig(lambda attempt: 503 if rig.busy >= 30 else Reply(after=0.1))
+    rig.listening[0] = lambda: now() > 3
+    calls = await rig.traffic(150, 8, half_posts)
+    assert len(failed(calls)) < len(calls) / 100
+
+
+@virtual
+async def test_new_callers_do_not_queue_behind_held_long_polls():
+    def answer(attempt):
+        return 503 if now() < 2 else Reply(after=30 if "wait" in attempt.request.headers else 0.01)
+
+    calls = await Rig(answer).traffic(
+        100, 4, lambda n: {"headers": {"wait": "1"} if n < 200 else {}}
+    )
+    assert {each.exchange.held for each in calls if each.began > 2.4} == {0}
+
+
+@virtual
+async def test_after_timeouts_the_newest_callers_go_first():
+    def answer(attempt):
+        return Reply(after=HANG if now() < 3 else 0.02)
+
+    rig = Rig(answer, timeout=Timeout(attempt=0.5))
+    calls = await rig.traffic(rate=100, seconds=2.9)
+    assert not failed(calls)
+    assert calls[280].ended < calls[180].ended < calls[80].ended
+
+
+@virtual
+async def test_callers_past_the_waiting_limit_are_refused_at_once():
+    rig = Rig(script(200), limits=Limits(waiting=20))
+    rig.listening[0] = lambda: now() > 1
+    calls = await rig.traffic(rate=100, seconds=0.5)
+    assert [each.status for each in calls] == [200] * 20 + [503] * 30
+    assert {(each.exchange.stop, each.exchange.held) for each in calls[20:]} == {
+        (Stop.OVERLOADED, 0)
+    }
+
+
+@virtual
+async def test_a_request_held_on_a_retired_upstream_still_gets_through():
+    rig = Rig(script(200))
+    rig.listening[0] = lambda: now() > 2
+    rig.upstream.retire()
+    call = await rig.call("POST")
+    assert (call.status, len(call.exchange.attempts)) == (200, 2)
