@@ -1,0 +1,141 @@
+# promtool test rules alerts.test.yaml
+# In each case the route is healthy for 15 minutes, and then it is not.
+rule_files: [rules.yaml, alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: many retries
+    interval: 1m
+    input_series:
+      - series: 'retry_requests_total{job="app", route="orders", outcome="ok"}'
+        values: 0+600x40
+      - series: 'retry_attempts_total{job="app", route="orders", cause="503"}'
+        values: 0+6x15 390+300x24
+    alert_rule_test:
+      - {alertname: RetryProxyHighRetryRate, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyHighRetryRate
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: warning}
+            exp_annotations:
+              summary: Route orders makes 50 retries per 100 requests
+
+  - name: failed callers
+    interval: 1m
+    input_series:
+      - series: 'retry_requests_total{job="app", route="orders", outcome="ok"}'
+        values: 0+540x40
+      - series: 'retry_requests_total{job="app", route="orders", outcome="failed"}'
+        values: 0+1x15 75+60x24
+    alert_rule_test:
+      - {alertname: RetryProxyCallersFailing, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyCallersFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: critical}
+            exp_annotations:
+              summary: Route orders fails 10% of its requests
+
+  - name: long delays
+    interval: 1m
+    input_series:
+      - series: 'retry_delay_seconds_bucket{job="app", route="orders", le="1.0"}'
+        values: 0+10x15 150x24
+      - series: 'retry_delay_seconds_bucket{job="app", route="orders", le="30.0"}'
+        values: 0+10x40
+      - series: 'retry_delay_seconds_bucket{job="app", route="orders", le="+Inf"}'
+        values: 0+10x40
+    alert_rule_test:
+      - {alertname: RetryProxyLongDelays, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyLongDelays
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: warning}
+            exp_annotations:
+              summary: Retries on route orders wait over 5 s
+
+  - name: an open breaker, but not a blip
+    interval: 1m
+    input_series:
+      - series: 'retry_breaker_state{job="app", route="orders", state="open"}'
+        values: 0x12 1 0 0 1x10
+    alert_rule_test:
+      - {alertname: RetryProxyBreakerOpen, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyBreakerOpen
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: critical}
+            exp_annotations:
+              summary: The breaker of route orders is open
+
+  - name: a spent budget
+    interval: 1m
+    input_series:
+      - series: 'retry_stops_total{job="app", route="orders", reason="budget"}'
+        values: 0x15 10+10x15
+    alert_rule_test:
+      - {alertname: RetryProxyBudgetSpent, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyBudgetSpent
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: warning}
+            exp_annotations:
+              summary: Route orders declines retries because its budget is spent
+
+  - name: a failed reload
+    interval: 1m
+    input_series:
+      - series: 'retry_proxy_last_reload_successful{job="app", instance="pod-a"}'
+        values: 1x15 0x10
+    alert_rule_test:
+      - {alertname: RetryProxyReloadFailed, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyReloadFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: app, instance: pod-a, severity: warning}
+            exp_annotations:
+              summary: pod-a refused its policy file and would not start with it
+
+  - name: late deliveries
+    interval: 1m
+    input_series:
+      - series: 'retry_deliveries_oldest_age_seconds{job="app", route="orders"}'
+        values: 0x15 60+60x30
+    alert_rule_test:
+      - {alertname: RetryProxyDeliveriesLate, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyDeliveriesLate
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: warning}
+            exp_annotations:
+              summary: A delivery on route orders has waited over 15 minutes
+
+  - name: dead letters
+    interval: 1m
+    input_series:
+      - series: 'retry_deliveries_dead{job="app", route="orders"}'
+        values: 0x15 3x5
+    alert_rule_test:
+      - {alertname: RetryProxyDeadLetters, eval_time: 15m, exp_alerts: []}
+      - alertname: RetryProxyDeadLetters
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {job: app, route: orders, severity: warning}
+            exp_annotations:
+              summary: Route orders has given up on 3 deliveries
+
+  - name: the success rate covers a fleet, and leaves out routes with no retries
+    interval: 1m
+    input_series:
+      - series: 'retry_retried_requests_total{job="app", route="orders", instance="a", result="success"}'
+        values: 0+180x10
+      - series: 'retry_retried_requests_total{job="app", route="orders", instance="b", result="failure"}'
+        values: 0+60x10
+      - series: 'retry_retried_requests_total{job="app", route="idle", result="success"}'
+        values: 0x10
+    promql_expr_test:
+      - expr: retry_success_rate
+        eval_time: 10m
+        exp_samples:
+          - labels: 'retry_success_rate{job="app", route="orders"}'
+            value: 0.75

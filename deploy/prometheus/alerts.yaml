@@ -1,0 +1,59 @@
+# Alerts for retry-proxy. Load rules.yaml too. docs/observing.md says what to do about each.
+groups:
+  - name: retry-proxy.alerts
+    rules:
+      - alert: RetryProxyHighRetryRate
+        expr: 100 * route:retry_attempts_per_request:ratio_rate5m > 20 and route:retry_requests:rate5m > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Route {{ $labels.route }} makes {{ $value | humanize }} retries per 100 requests"
+
+      - alert: RetryProxyCallersFailing
+        expr: route:retry_failures_per_request:ratio_rate5m > 0.05 and route:retry_requests:rate5m > 0.1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Route {{ $labels.route }} fails {{ $value | humanizePercentage }} of its requests"
+
+      - alert: RetryProxyLongDelays
+        expr: route:retry_delay_seconds:p95_5m > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Retries on route {{ $labels.route }} wait over 5 s"
+
+      # The average also catches a breaker that flaps.
+      - alert: RetryProxyBreakerOpen
+        expr: max by (job, route) (avg_over_time(retry_breaker_state{state="open"}[2m])) > 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The breaker of route {{ $labels.route }} is open"
+
+      - alert: RetryProxyBudgetSpent
+        expr: sum by (job, route) (rate(retry_stops_total{reason="budget"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Route {{ $labels.route }} declines retries because its budget is spent"
+
+      - alert: RetryProxyReloadFailed
+        expr: retry_proxy_last_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its policy file and would not start with it"
+
+      - alert: RetryProxyDeliveriesLate
+        expr: retry_deliveries_oldest_age_seconds > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A delivery on route {{ $labels.route }} has waited over 15 minutes"
+
+      - alert: RetryProxyDeadLetters
+        expr: retry_deliveries_dead > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Route {{ $labels.route }} has given up on {{ $value }} deliveries"
