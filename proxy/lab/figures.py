@@ -43,9 +43,11 @@ class Figures:
 
 
 def percent(value: float) -> str:
-    """A few errors never round to none."""
+    """A few never round to none, nor most to all."""
     if 0 < value < 0.05:
         return "<0.1%"
+    if 99.95 <= value < 100:
+        return ">99.9%"
     return f"{value:.0f}%" if value in (0, 100) else f"{value:.1f}%"
 
 

@@ -31,6 +31,7 @@ class Scenario:
     patience: float = 20  # a caller leaves after this long
     sidecars: int = 1
     seed: int = 1
+    step: float = 0.25  # of the timeline, and so of the peak
 
     latency: float = 0.001
     capacity: float | None = None  # requests per second
@@ -134,6 +135,7 @@ SCENARIOS = {
             length=0.05,
             share=1,
             crowd=1000,
+            step=0.05,
         ),
     )
 }

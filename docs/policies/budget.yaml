@@ -1,0 +1,3 @@
+# Jittered backoff and the default budget, without the breaker.
+defaults:
+  breaker: off
