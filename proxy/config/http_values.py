@@ -31,8 +31,11 @@ def _method(text: str) -> str:
     return text.upper()
 
 
+METHOD = Scalar(_method, "GET", words=METHODS)
+
+
 def methods(needs_one: bool = False) -> ListOf:
-    return ListOf(Scalar(_method, "GET", words=METHODS), frozenset, needs_one=needs_one)
+    return ListOf(METHOD, frozenset, needs_one=needs_one)
 
 
 def statuses(lowest: int = 200, needs_one: bool = False) -> ListOf:

@@ -64,7 +64,11 @@ _CONDITION = {
 }
 UNLESS = Block(_CONDITION, build=builders.build_condition)
 WHEN = Block(
-    {**_CONDITION, "wait": Key(WAIT, "Stands in for a missing Retry-After.")},
+    {
+        **_CONDITION,
+        "wait": Key(WAIT, "Stands in for a missing Retry-After."),
+        "unprocessed": Key(SWITCH, "Such a response means that nothing ran."),
+    },
     build=builders.build_condition,
 )
 

@@ -200,5 +200,10 @@ HEDGE_AFTER = Scalar(
 NAME = Scalar(parse_name, "orders")
 FILE = Scalar(_file, "/etc/retry-proxy/file")
 REGEX = Scalar(parse_regex, "'try again'", lambda regex: regex.pattern)
-BODY = Scalar(lambda text: text.encode(errors="surrogateescape"), "'{}'", secret=True)
+BODY = Scalar(
+    lambda text: text.encode(errors="surrogateescape"),
+    "'{}'",
+    lambda body: f"({len(body)} bytes)",
+    secret=True,
+)
 SIGNING_KEY = Scalar(_signing_key, "${WEBHOOK_SECRET}", lambda key: key and "(hidden)", secret=True)

@@ -1,0 +1,39 @@
+"""`retry-proxy check`"""
+
+import os
+import sys
+
+import click
+
+from proxy.config import Overrides, PolicyError, load_policy
+from proxy.policy.settings import Settings
+
+upstream_option = click.option(
+    "--upstream",
+    metavar="URL",
+    envvar="RETRY_PROXY_UPSTREAM",
+    show_envvar=True,
+    help="As for run, for a policy that leaves its upstream to the flag.",
+)
+
+
+def load_as_run_would(path: str, upstream: str | None) -> Settings:
+    listen, admin = os.environ.get("RETRY_PROXY_LISTEN"), os.environ.get("RETRY_PROXY_ADMIN")
+    return load_policy(path, Overrides(upstream, listen, admin))
+
+
+@click.command("check")
+@click.argument("policies", metavar="POLICY...", nargs=-1, required=True)
+@upstream_option
+def command(policies: tuple[str, ...], upstream: str | None) -> None:
+    """Report every fault in each POLICY file. Exit 1 if there is any."""
+    faulty = False
+    for path in policies:
+        try:
+            routes = len(load_as_run_would(path, upstream).routes)
+        except PolicyError as error:
+            click.echo(str(error), err=True)
+            faulty = True
+        else:
+            click.echo(f"{click.format_filename(path)}: ok, {routes} route{'s' * (routes != 1)}")
+    sys.exit(1 if faulty else 0)
