@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 
@@ -7,14 +8,30 @@ from hypothesis import settings
 
 from proxy.app.service import Service
 from proxy.config import parse_policy
-from tests.support.sockets import Upstream
+from tests.support.sockets import Upstream, eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.SelectorEventLoop}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--event-loop", choices=LOOPS, default="uvloop", help="for async tests")
+
+
 def pytest_asyncio_loop_factories(config, item):
-    return {"uvloop": uvloop.new_event_loop}
+    name = config.getoption("--event-loop")
+    return {name: LOOPS[name]}
+
+
+async def assert_nothing_is_left_over(service):
+    commons, upstreams = service.commons, service.runtime.upstreams.values()
+    await eventually(lambda: commons.quotas.disk.used == 0)  # a write may be under way
+    assert commons.quotas.memory.used == commons.stale.size
+    assert commons.quotas.waiting.used == 0
+    assert not any(each.connections.used for each in upstreams)
 
 
 @pytest.fixture
@@ -35,7 +52,8 @@ async def upstream():
 async def proxy(caplog):
     """`await proxy(url, key=value, ...)` starts the real service with those top-level keys.
 
-    Backoff is short unless `defaults` says otherwise. The result has `port`.
+    Backoff is short unless `defaults` says otherwise. The result has `port`. The test fails if
+    the service logs a traceback, or has not freed all that it took once it is stopped.
     """
     started = []
 
@@ -53,5 +71,6 @@ async def proxy(caplog):
     yield start
     for service in started:
         await service.stop(delay=0, grace=0)
+        await assert_nothing_is_left_over(service)
     crashes = [each for each in caplog.get_records("call") if each.exc_info]
     assert not [logging.Formatter().format(each) for each in crashes]

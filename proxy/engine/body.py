@@ -36,7 +36,7 @@ class Body:
         self._in_memory = 0
         self._on_disk = 0
         self._spool: Spool | None = None
-        self._disk_failed = False
+        self._disk_fault: str | None = None
         self._writing: asyncio.Future[None] | None = None
         self._loose = b""
         self._recording = True
@@ -130,14 +130,20 @@ class Body:
         size = self._in_memory + self._on_disk + len(chunk)
         if size > self._quotas.limits.replay_body:
             self._stop_recording("larger than limits.replay_body")
-        elif self._keep_in_memory(LARGE_SHARE if size > LARGE else 1):
+        elif self._keep_in_memory(LARGE_SHARE if (self._length or size) > LARGE else 1):
             return
-        elif not self._disk_failed and self._quotas.disk.take(len(chunk)):
+        elif not self._disk_fault and self._quotas.disk.take(len(chunk)):
             self._spool = self._spool or Spool()
             self._writing = self._spool.write(self._on_disk, chunk)
             self._writing.add_done_callback(self._written)
-        elif not self._keep_in_memory(1):
-            self._stop_recording("limits.buffer_memory and the disk buffer are full")
+        else:
+            self._do_without_disk()
+
+    def _do_without_disk(self) -> None:
+        if not self._keep_in_memory(1):
+            self._stop_recording(
+                self._disk_fault or "limits.buffer_memory and buffer_disk are full"
+            )
 
     def _keep_in_memory(self, share: float) -> bool:
         cost = len(self._loose) + PIECE_OVERHEAD
@@ -157,9 +163,9 @@ class Body:
             self._loose = b""
             return
         self._quotas.disk.give_back(len(self._loose))
-        self._disk_failed = True
-        if self.whole and not self._keep_in_memory(1):
-            self._stop_recording(f"disk: {getattr(error, 'strerror', None) or 'write failed'}")
+        if self.whole:
+            self._disk_fault = f"disk: {getattr(error, 'strerror', None) or 'write failed'}"
+            self._do_without_disk()
 
     async def _read_back(self, offset: int) -> bytes:
         assert self._spool is not None

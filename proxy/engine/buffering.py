@@ -28,6 +28,8 @@ async def hold(attempt: Attempt, retry: Retry) -> None:
     """Turns a small response that breaks off into a failed attempt."""
     response = attempt.response
     assert response is not None
+    if response.status == 101:
+        return  # what follows is no body
     sized = response.length is not None
     patience = BRIEFLY if sized else 0
     if (retry.when or retry.unless) and needs_body(retry, response.status, response.values):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from proxy.engine import stale
+from proxy.engine import buffering, stale
 from proxy.engine.message import Response
 from proxy.engine.problems import own_response
 from proxy.policy.settings import FixedFallback
@@ -41,14 +41,15 @@ class OtherUpstream(Fallback):
 
     async def answer(self, exchange: "Exchange") -> Response | None:
         request = exchange.request
-        for attempt in exchange.attempts:
-            if request.body is not None and attempt.abort is not None:
-                # It may still be reading the body, which has room for one reader.
-                if attempt.response is exchange.last_response:
-                    exchange.last_response = None
-                await exchange.set_aside(attempt, 0)
-        if request.body is not None and not request.body.whole:
-            return None
+        if request.body is not None:
+            for attempt in exchange.attempts:
+                if request.body.whole and attempt.abort is not None:
+                    # It may still be reading the body, which has room for one reader.
+                    if attempt.response is exchange.last_response:
+                        exchange.last_response = None
+                    await exchange.set_aside(attempt, buffering.PROMPTLY)
+            if not request.body.whole:
+                return None
         understudy = exchange.understudy = self._route.open(request)
         response = await understudy.run()
         if understudy.stop is None:

@@ -34,7 +34,10 @@ def _span(response: Response) -> tuple[int, int, int | None] | None:
     found = _CONTENT_RANGE.fullmatch(response.value("content-range"))
     if found is None:
         return None
-    return int(found[1]), int(found[2]) + 1, None if found[3] == "*" else int(found[3])
+    start, end = int(found[1]), int(found[2]) + 1
+    if end <= start or response.length not in (None, end - start):
+        return None
+    return start, end, None if found[3] == "*" else int(found[3])
 
 
 class Resumable:

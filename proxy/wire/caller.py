@@ -14,14 +14,13 @@ from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from proxy.engine.body import Body
-from proxy.engine.exchange import Exchange
 from proxy.engine.message import Broken, Request, Response, without
 from proxy.engine.problems import problem, proxy_status
-from proxy.policy.outcome import Stop
+from proxy.policy.outcome import Fault, Stop
 from proxy.wire.fields import LAST_CHUNK, chunk, lines
-from proxy.wire.inbound import Inbound
+from proxy.wire.inbound import Inbound, declared_length
 from proxy.wire.intake import Refused
-from proxy.wire.tunnel import Upgraded, close_when_flushed
+from proxy.wire.tunnel import FLUSH_LIMIT, Upgraded, close_when_flushed, shut_sending
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,8 @@ class CallerConnection(Inbound):
     head_pending_for = 0.0
     _modern = True  # the present request is HTTP/1.1
     _continue: asyncio.TimerHandle | None = None  # set while the caller waits for its 100
-    _idle: float | None = None
+    _idle: float | None = FLUSH_LIMIT
+    _relaying = False  # a head has gone out, and its body is still going
 
     @property
     def between_requests(self) -> bool:
@@ -64,7 +64,7 @@ class CallerConnection(Inbound):
                 if not queue:
                     if self.deaf:
                         break
-                    if self._upgraded or self._buffer_paused:
+                    if self.holding:
                         self.carry_on()
                         continue
                     self._waiter = self._loop.create_future()
@@ -94,7 +94,7 @@ class CallerConnection(Inbound):
             if self._continue is None:
                 return
             self._stop_expecting()
-        if self._modern:
+        if self._modern and not self._relaying:  # an attempt that resumes may bring one too
             self._write(_head(response, b""))
 
     def reset(self) -> None:
@@ -109,8 +109,6 @@ class CallerConnection(Inbound):
         """Gives whether the connection can take another request."""
         if isinstance(message, Refused):
             raise message
-        assert self._parser is not None
-        self._parser.message_consumed()
         self._modern = message.version is HttpVersion11
         if not self._modern and (message.version != HttpVersion10 or message.chunked):
             raise Refused(400, "Only HTTP/1.1 and HTTP/1.0, without chunks, are supported.")
@@ -125,13 +123,16 @@ class CallerConnection(Inbound):
             response = await exchange.run()
             self._idle = exchange.route.policy.timeout.idle
             keep_alive = self._may_keep_alive(message, payload)
-            unasked = self._continue is not None  # so the caller will send no body
-            if unasked:
+            unasked = False
+            if self._continue is not None:
+                unasked = not payload.total_bytes  # so the caller will send no body
                 self._stop_expecting()
             if response.stream is None and response.length is not None:
                 self._write_whole(response, message.method, keep_alive)
             else:
-                keep_alive = await self._relay(exchange, response, keep_alive)
+                self._relaying = True
+                keep_alive = await self._relay(response, keep_alive)
+                self._relaying = False
             if response.upload is not None and not unasked:
                 await asyncio.wait([response.upload])
             stop = None
@@ -152,8 +153,10 @@ class CallerConnection(Inbound):
         room = min(quotas.memory.limit - quotas.memory.used, quotas.limits.replay_body)
         if payload.is_eof() and size <= room:
             request.body = Body.of(payload.read_nowait(), quotas)
+        elif payload.exception():
+            raise Refused(Fault.BAD_BODY.status, Fault.BAD_BODY.detail)
         else:
-            length = None if message.chunked else int(message.headers["Content-Length"])
+            length = None if message.chunked else declared_length(message)
             request.body = Body(Payload(payload), length, quotas)
         if self._modern and message.headers.get("Expect", "").lower() == "100-continue":
             go_on = Response(100, b"Continue", [])
@@ -171,14 +174,16 @@ class CallerConnection(Inbound):
         body = b"" if method == "HEAD" else response.body
         self._write(_head(response, self._connection_line(keep_alive), body))
 
-    async def _relay(self, exchange: Exchange, response: Response, keep_alive: bool) -> bool:
+    async def _relay(self, response: Response, keep_alive: bool) -> bool:
         stream = response.stream
         if isinstance(stream, Upgraded):
             self._write(_head(response, b""))
             await self._drain()
+            if response.upload is not None:
+                await asyncio.wait([response.upload])
             if self.transport is not None:
-                self._upgraded = False
-                await stream.splice(self.transport, self.take_early_bytes(), self._idle)
+                self.holding = False
+                await stream.splice(self.transport, self.take_held_bytes(), self._idle)
             return False
         # A body that the upstream ends by closing is chunked, so that a break cannot pass for it.
         chunked, framing = response.length is None and self._modern, b""
@@ -234,10 +239,10 @@ class CallerConnection(Inbound):
     async def _linger(self) -> None:
         """Closing with input unread sends a reset, which can destroy the response on its way."""
         transport = self.transport
-        unread = self.deaf or self._open_payload is not None or self.queue or self.partial_head
+        unread = self.deaf or self.holding or self._open_payload or self.queue or self.partial_head
         if unread and transport is not None and not transport.is_closing() and not self.half_closed:
-            self.deaf = True
-            transport.write_eof()
+            self.deaf, self.last_message = True, None
+            shut_sending(transport)
             transport.resume_reading()
             await asyncio.sleep(LINGER)  # the caller's own close cancels this
 

@@ -27,6 +27,7 @@ FOREVER = float("inf")
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    _lost = False
 
     def __init__(self, pool: "Pool") -> None:
         self._pool = pool
@@ -92,6 +93,7 @@ class Connection(asyncio.Protocol):
             if reader.upgrade_tail is not None:
                 self.transport.pause_reading()
                 response.stream = Upgraded(self.transport, reader.upgrade_tail, self._hand_over)
+                response.upload = self._upload
                 attempt.answer(response)
                 return
             if not reader.complete:
@@ -102,17 +104,23 @@ class Connection(asyncio.Protocol):
         if reader.complete:
             self._response_ended(response)
 
+    def eof_received(self) -> None:
+        """Left to itself, the transport would first wait to write the rest of an upload."""
+        if self._download is not None and self._reader.ends_with_connection:
+            self._download.end()
+            self._download = None
+        self.abort()
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._lost = True
         self._pool.open -= 1
         if exc is not None and self._attempt is not None and self._attempt.request.body:
             self._salvage()
-        reader = self._reader
-        if self._download is not None and exc is None and reader.ends_with_connection:
-            self._download.end()
-            self._download = None
+        if exc is None:
+            self.eof_received()
         self._fail(Fault.CERTIFICATE if is_certificate_error(exc) else Fault.RESET)
         self._set_timer(FOREVER)
-        reader.close()
+        self._reader.close()
 
     def pause_writing(self) -> None:
         self._writable = self._loop.create_future()
@@ -182,13 +190,15 @@ class Connection(asyncio.Protocol):
     def _hand_over(self) -> None:
         """A tunnel owns the transport from here on."""
         if self._attempt is not None:
-            self._attempt = self._attempt.abort = None
+            self._attempt.abort = None
+            self._attempt = None
         self._set_timer(FOREVER)
 
     def _fail(self, fault: Fault) -> None:
         attempt, self._attempt = self._attempt, None
         self._pool.idle.pop(self, None)
-        self.transport.abort()
+        if not self._lost:  # asyncio could report the loss a second time
+            self.transport.abort()
         if self._upload is not None:
             self._upload.cancel()
             self._upload = None
@@ -215,8 +225,11 @@ class Connection(asyncio.Protocol):
         self._timer = self._loop.call_at(at, self._check_silence) if at < FOREVER else None
 
     def _check_silence(self) -> None:
+        now = self._loop.time()
+        if self._download is not None:
+            self.active_at = max(self.active_at, self._download.wanted_since(now))
         due = self.active_at + self._silence_limit
-        if self._loop.time() < due - 0.001:
+        if now < due - 0.001:
             self._set_timer(due)
             return
         body = self._attempt.request.body if self._attempt else None

@@ -91,13 +91,14 @@ class Dialer:
     def _resolve(self) -> "asyncio.Future[Sequence[AddrInfoType]]":
         now, lookup = self._loop.time(), self._lookup
         if lookup is None or (lookup.done() and now - self._looked_up_at > LOOKUP_LASTS):
-            host, port = self._address.host, self._address.port
-            lookup = self._lookup = asyncio.ensure_future(
-                self._loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)  # type: ignore[arg-type]
-            )
+            lookup = self._lookup = asyncio.create_task(self._look_up())
             lookup.add_done_callback(lambda done: done.cancelled() or done.exception())
             self._looked_up_at = now
         return asyncio.shield(lookup)
+
+    async def _look_up(self) -> Sequence[AddrInfoType]:
+        address = self._address
+        return await self._loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
 
 
 def _fault(error: OSError | UnicodeError) -> Fault:

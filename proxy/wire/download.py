@@ -17,9 +17,14 @@ class Download:
         self._pieces: deque[bytes] = deque()
         self._size = 0
         self._paused = False
+        self._resumed_at = 0.0
         self._ended = False
         self._fault: Fault | None = None
         self._waiter: asyncio.Future[None] | None = None
+
+    def wanted_since(self, now: float) -> float:
+        """The upstream is not silent while it is we who have stopped reading."""
+        return now if self._paused else self._resumed_at
 
     async def read(self) -> bytes:
         while not self._pieces:
@@ -55,7 +60,7 @@ class Download:
         self._wake()
 
     def _resume(self) -> None:
-        self._paused = False
+        self._paused, self._resumed_at = False, asyncio.get_running_loop().time()
         if not self._transport.is_closing():
             self._transport.resume_reading()
 

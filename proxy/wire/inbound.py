@@ -1,11 +1,16 @@
 """The reading half of a caller's connection: aiohttp's parser, with our limits and repairs.
 
+The parser is never given bytes past the end of a head or body. Left to find the ends itself, it
+loses sound requests that share a packet with a fault, drops what follows most upgrades, and does
+not say how long a head was.
+
 This and `caller` are all that rely on the inside of aiohttp's `RequestHandler`.
 """
 
 import asyncio
+import re
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessage
@@ -15,7 +20,6 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from proxy.engine.message import Broken
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
-from proxy.wire import fields as rules
 from proxy.wire.intake import Refused
 
 if TYPE_CHECKING:
@@ -23,15 +27,10 @@ if TYPE_CHECKING:
 
 READ_BUFFER = 64 * KIB  # aiohttp pauses reading at twice this
 MOST_PIPELINED = 16
-END_OF_HEAD = b"\r\n\r\n"
+BLANK_LINE = b"\r\n\r\n"  # ends every head, and every chunked body
+NO_LIMIT = 2**30
 
-# aiohttp's limits are for single fields, so they are lifted and the whole head is counted here.
-PARSER_OPTIONS: dict[str, Any] = {
-    "auto_decompress": False,
-    "max_line_size": 2**30,
-    "max_field_size": 2**30,
-    "max_headers": 2**30,
-}
+_NOT_A_LINE_END = re.compile(rb"[^\r\n]")
 
 
 class Inbound(web.RequestHandler):
@@ -39,11 +38,12 @@ class Inbound(web.RequestHandler):
 
     half_closed = False
     deaf = False  # nothing more that the caller sends is wanted
+    holding = False  # input is set aside, behind a full queue or an offer to upgrade
     last_message: RawRequestMessage | None = None
     _open_payload: StreamReader | None = None
-    _framing_bytes = 0  # received since the open payload last grew
-    _ends_on_blank_line = False
-    _measures_heads = False
+    _body_left = 0  # of a Content-Length
+    _body_end = b""  # a chunked body's latest bytes
+    _framing_bytes = 0  # received since a chunked body last grew
 
     def __init__(self, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -52,70 +52,43 @@ class Inbound(web.RequestHandler):
             keepalive_timeout=0,  # the server's sweep does this without a timer for each caller
             tcp_keepalive=False,
             access_log=None,  # type: ignore[arg-type]
-            read_bufsize=READ_BUFFER,
-            **PARSER_OPTIONS,
         )
         self.server = server
         self.queue: deque[tuple[RawRequestMessage | Refused, StreamReader]] = self._messages  # type: ignore[assignment]
         self.partial_head = bytearray()
+        self._renew_parser()
 
     def data_received(self, data: bytes) -> None:
-        if self.deaf or self._parser is None:
-            return
-        if self._upgraded:
-            self._message_tail += data
-            if len(self._message_tail) > READ_BUFFER:
+        start, size = 0, len(data)
+        while start < size and not self.deaf:
+            if self.holding:
+                self._message_tail += data[start:]
                 self._pause_reading_for_buffer()
-            return
-        limit, payload = self.server.head_limit, self._open_payload
-        size_before = payload.total_bytes if payload else 0
-        try:
-            messages, upgraded, tail = self._parser.feed_data(data)
-        except HttpProcessingError as error:
-            self.refuse(_explain(error, bytes(self.partial_head) + data))
-            return
-        if payload is not None:
-            self._follow_body(payload, data, size_before, followed=bool(messages))
-        if len(data) + len(self.partial_head) > limit >> 1:
-            self._measures_heads = True
-        for message, payload in messages:
-            if self._measures_heads and (refusal := _oversized(message, limit)):
-                self.refuse(refusal)
-            if self.deaf:
-                break
-            self.queue.append((message, payload))
-            self.last_message = message
-            if payload is not EMPTY_PAYLOAD:
-                self._follow_body(payload, data, -1, followed=message is not messages[-1][0])
-            elif message.upgrade and not upgraded:
-                # For any protocol but WebSocket, aiohttp drops the bytes after the head.
-                received = (bytes(self.partial_head) + data).lstrip()
-                upgraded, tail = True, received.split(END_OF_HEAD, len(messages))[-1]
-        if upgraded:
-            self._upgraded, self._message_tail = True, tail
-        if messages:
-            if self.partial_head:
-                self.partial_head.clear()
-            if len(self.queue) >= MOST_PIPELINED:
-                self._pause_reading_for_buffer()
-            if self._waiter is not None and not self._waiter.done():
-                self._waiter.set_result(None)
-        elif payload is None and data:
-            self.partial_head += data if self.partial_head else data.lstrip(b"\r\n")
-            if len(self.partial_head) > limit:
-                self.refuse(_too_large(line_ended=b"\n" in self.partial_head[:limit]))
+                return
+            try:
+                if self._open_payload is None:
+                    start = self._read_head(data, start)
+                else:
+                    start = self._read_body(self._open_payload, data, start)
+            except HttpProcessingError as error:
+                self.refuse(_explain(error, bytes(self.partial_head) + data[start:]))
+
+    def pause_reading(self) -> None:
+        """aiohttp would pause its parser too, which would then keep bytes that we count as read."""
+        self._reading_paused = True
+        self._pause_transport_reading()
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """A half-close looks like a close, so it is believed only after `Connection: close`."""
         last = self.last_message
         busy = self._waiter is None or self._waiter.done()
-        self.half_closed = bool(
-            busy and last and last.should_close and not self._open_payload and not self.deaf
-        )
+        self.half_closed = bool(busy and last and last.should_close and not self._open_payload)
         return self.half_closed
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        self.deaf = True
         self._break_body()
+        del self._feed  # the parser refers back to us
         super().connection_lost(exc)
 
     def refuse(self, refusal: Refused) -> None:
@@ -127,42 +100,85 @@ class Inbound(web.RequestHandler):
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def take_early_bytes(self) -> bytes:
+    def take_held_bytes(self) -> bytes:
         tail, self._message_tail = self._message_tail, b""
         return tail
 
     def carry_on(self) -> None:
-        """The queue has run dry: parse what was set aside behind a full queue or an upgrade."""
-        if self._parser is None:
-            return
-        if self._upgraded:
-            self._upgraded = False
-            self._parser.set_upgraded(False)
+        """The queue has run dry: parse what was set aside."""
+        self.holding = False
         self._resume_reading_for_buffer()
-        self.data_received(self.take_early_bytes())
+        self.data_received(self.take_held_bytes())
 
-    def _follow_body(
-        self, payload: StreamReader, data: bytes, size_before: int, followed: bool
-    ) -> None:
-        if data:
-            self._ends_on_blank_line = data.endswith(END_OF_HEAD)
-        if not payload.is_eof():
+    def _read_head(self, data: bytes, start: int) -> int:
+        """This and `_read_body` give the position up to which they have read."""
+        partial = self.partial_head
+        if not partial and data[start] in b"\r\n":
+            found = _NOT_A_LINE_END.search(data, start)
+            return found.start() if found else len(data)
+        end = _past_blank_line(partial, data, start)
+        piece, limit = data[start:end], self.server.head_limit
+        if len(partial) + end - start > limit:
+            self.refuse(_too_large(line_ended=b"\n" in (partial + piece)[:limit]))
+            return end
+        messages = self._feed(piece)[0]
+        if not messages:
+            partial += piece
+            return end
+        if partial:
+            partial.clear()
+        message, payload = messages[0]
+        self.last_message = message
+        self.queue.append(messages[0])
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+        if payload is not EMPTY_PAYLOAD and not payload.is_eof():
             self._open_payload = payload
-            grew = payload.total_bytes > size_before
-            self._framing_bytes = 0 if grew else self._framing_bytes + len(data)
-            if self._framing_bytes > self.server.head_limit:
-                self.refuse(_too_large(line_ended=True))
-            return
-        self._open_payload = None
-        if self.last_message is None or not self.last_message.chunked:
-            return
-        # aiohttp's parser would make this body's last trailer a header of the next request.
-        if followed or not self._ends_on_blank_line:
-            self.deaf = True
+            self._body_left = 0 if message.chunked else declared_length(message)
+        elif message.upgrade or len(self.queue) >= MOST_PIPELINED:
+            self._request_ended(message)
+        return end
+
+    def _read_body(self, payload: StreamReader, data: bytes, start: int) -> int:
+        if self._body_left:
+            piece = data[start : start + self._body_left]
+            self._body_left -= len(piece)
+            self._feed(piece)
         else:
-            self._parser = HttpRequestParser(
-                self, self._loop, READ_BUFFER, max_msg_queue_size=MOST_PIPELINED, **PARSER_OPTIONS
-            )
+            piece = data[start : _past_blank_line(self._body_end, data, start)]
+            self._body_end = (self._body_end + piece[-3:])[-3:]
+            size = payload.total_bytes
+            self._feed(piece)
+            grew = payload.total_bytes > size or payload.is_eof()
+            self._framing_bytes = 0 if grew else self._framing_bytes + len(piece)
+            if self._framing_bytes > self.server.head_limit:
+                self._break_body()
+                self.deaf = True
+        if payload.is_eof():
+            assert self.last_message is not None
+            self._open_payload = None
+            self._request_ended(self.last_message)
+        return start + len(piece)
+
+    def _request_ended(self, message: RawRequestMessage) -> None:
+        if message.chunked or message.upgrade:
+            # The old one would make the last trailer a header of the next request, or stay
+            # upgraded though the upstream has declined.
+            self._renew_parser()
+        self.holding = message.upgrade or len(self.queue) >= MOST_PIPELINED
+
+    def _renew_parser(self) -> None:
+        # aiohttp's limits are for single fields, so they are lifted and the whole head is counted.
+        self._parser = HttpRequestParser(
+            self,
+            self._loop,
+            READ_BUFFER,
+            max_line_size=NO_LIMIT,
+            max_field_size=NO_LIMIT,
+            max_headers=NO_LIMIT,
+            auto_decompress=False,
+        )
+        self._feed = self._parser.feed_data
 
     def _break_body(self) -> bool:
         """aiohttp never tells a body's reader that the rest will not come."""
@@ -173,11 +189,20 @@ class Inbound(web.RequestHandler):
         return True
 
 
-def _oversized(message: RawRequestMessage, limit: int) -> Refused | None:
-    line = len(message.method) + len(message.path) + len("  HTTP/1.1\r\n")
-    if line + rules.size(message.raw_headers) + 2 <= limit:
-        return None
-    return _too_large(line_ended=line <= limit)
+def declared_length(message: RawRequestMessage) -> int:
+    """For a request with a body. `int` refuses thousands of digits, even if they are zeros."""
+    return int(message.headers["Content-Length"].lstrip("0"))
+
+
+def _past_blank_line(before: bytes | bytearray, data: bytes, start: int) -> int:
+    """Where the next blank line ends, which may have begun in `before`; or else the end."""
+    if before:
+        before = before[-3:]
+        found = (before + data[start : start + 3]).find(BLANK_LINE)
+        if found >= 0:
+            return start + found + 4 - len(before)
+    found = data.find(BLANK_LINE, start)
+    return found + 4 if found >= 0 else len(data)
 
 
 def _too_large(line_ended: bool) -> Refused:

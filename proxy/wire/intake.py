@@ -8,7 +8,7 @@ from aiohttp.http import RawRequestMessage
 from multidict import CIMultiDict
 
 from proxy.engine.exchange import Exchange
-from proxy.engine.message import Request, decode, encode, overridden
+from proxy.engine.message import Request, decode, encode, lookup_table, overridden
 from proxy.engine.route import Refusal, Route
 from proxy.policy.durations import parse_duration
 from proxy.policy.routing import Router, leaves_base, match_path, strip_prefix
@@ -16,8 +16,9 @@ from proxy.policy.settings import Field, Settings, UpstreamFallback, Url
 from proxy.wire import fields as rules
 
 HEAD_TIMEOUT = 60.0
+LONGEST_LENGTH = 18  # digits; aiohttp takes a length of 2**64 - 1 to mean that there is no body
 
-_OURS = {b"retry-proxy-retries", b"retry-proxy-timeout"}
+_NOTABLE = rules.HOP_BY_HOP | rules.FRAMING | {b"retry-proxy-retries", b"retry-proxy-timeout"}
 
 
 class Refused(Exception):
@@ -34,7 +35,7 @@ class NotableNames(dict[bytes, bytes]):
 
     def __missing__(self, name: bytes) -> bytes:
         lower = name.lower()
-        notable = lower in rules.HOP_BY_HOP or lower in _OURS or rules.is_forwarding(lower)
+        notable = lower in _NOTABLE or rules.is_forwarding(lower)
         if len(self) >= 1024:
             self.clear()
         if len(name) <= 64:
@@ -83,7 +84,7 @@ class Intake:
         nominated = b""
         for field in message.raw_headers:
             name = _notable[field[0]]
-            if not name:
+            if not name or (name == b"content-length" and len(field[1]) <= LONGEST_LENGTH):
                 fields.append(field)
             elif name != b"connection":
                 self._on_notable(request, name, field, message)
@@ -91,6 +92,8 @@ class Intake:
                 nominated += b"," + field[1]
         if nominated:
             request.fields = rules.without_nominated(fields, nominated)
+            if len(request.fields) < len(fields):  # a key that is not passed on protects nothing
+                request.headers = lookup_table(request.fields)
             if request.upgrade:
                 request.fields.append((b"Connection", b"Upgrade"))
         if target[0] == "/":
@@ -128,6 +131,10 @@ class Intake:
                 request.upgrade = True
                 unchanged = len(offers) == len(rules.tokens(value))
                 request.fields.append(field if unchanged else (field[0], b", ".join(offers)))
+        elif name in rules.FRAMING:
+            if not message.chunked:
+                raise Refused(400, "The request's Content-Length or Transfer-Encoding is unusable.")
+            request.fields.append(field)
         elif name == b"retry-proxy-retries":
             if not value.isdigit() or len(value) > 9:
                 raise Refused(400, "Retry-Proxy-Retries must be a whole number, such as 0.")
@@ -155,11 +162,7 @@ class Intake:
         if request.target == "*":
             request.path = "/"
             return self._router.find(request.method, "/", "/", request.headers)
-        destination = self._find_by_url(request)
-        if destination is None:
-            detail = "This is not a forward proxy: the URL names no upstream and no route's host."
-            raise Refused(403, detail, "http_request_denied")
-        return destination
+        return self._find_by_url(request)
 
     def _find_by_url(self, request: Request) -> Destination | None:
         """An absolute-form target only ever goes to the place that it names."""
@@ -169,7 +172,7 @@ class Intake:
         except ValueError:
             raise Refused(400, "The target is not a valid URL.") from None
         if url.scheme not in ("http", "https"):
-            return None
+            raise Refused(400, "The target's scheme is neither http nor https.")
         rest = request.target[len(f"{url.scheme}://{url.netloc}") :]
         target = rest if rest.startswith("/") else "/" + rest
         request.host = url.netloc.rpartition("@")[2]
@@ -187,7 +190,8 @@ class Intake:
             for own in upstream.urls:
                 if (inner := _within(own, url.hostname, port, target)) is not None:
                     return find(self._router_among(upstream.name), inner)
-        return None
+        detail = "This is not a forward proxy: the URL names no upstream and no route's host."
+        raise Refused(403, detail, "http_request_denied")
 
     def _router_among(self, upstream: str | None) -> Router[Destination]:
         """The routes to one upstream or, for None, the routes that name a host."""

@@ -47,13 +47,11 @@ class ResponseReader:
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            if self._request is None or not self._request.upgrade:
-                raise Broken(Fault.MALFORMED) from None
             self.upgrade_tail = data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, Broken):
                 raise error.__context__ from None
-            if not self.complete or (self.response and self.response.status == 101):
+            if not self.complete:
                 raise Broken(Fault.MALFORMED) from None
             self.reusable = False  # the response is sound, but something follows it
         pieces = self._pieces
@@ -116,12 +114,14 @@ class ResponseReader:
         if self._nominated:
             fields = rules.without_nominated(fields, self._nominated)
         response = Response(status, self._reason, fields)
-        if status < 200 and status != 101:
-            if status < 100:
+        if status < 200:
+            agreed = request.upgrade and parser.should_upgrade()
+            if status < 100 or self._length or self._coding or (status == 101 and not agreed):
                 raise Broken(Fault.MALFORMED)
-            if request.caller is not None:
-                request.caller.send_interim(response)
-            return
+            if status != 101:
+                if request.caller is not None:
+                    request.caller.send_interim(response)
+                return
         self.response, self.reusable = response, parser.should_keep_alive()
         if status in _BODILESS or request.method == "HEAD":
             response.length = 0
@@ -139,6 +139,8 @@ class ResponseReader:
         assert self._parser is not None
         switching = self._parser.get_status_code() == 101
         if lower == b"transfer-encoding":
+            if not value.strip():  # the parser would pass over it, and the caller might not
+                raise Broken(Fault.MALFORMED)
             self._coding = value
             self._fields.append((name, value))
         elif switching and lower in (b"connection", b"upgrade"):

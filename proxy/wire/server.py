@@ -79,7 +79,7 @@ class Server(web.Server):
         while self.callers and (waited := self._loop.time() - began) < grace:
             for caller in self.callers if waited >= LAST_CALL else ():
                 if caller.between_requests and not caller.partial_head:
-                    caller.force_close()
+                    caller.close()
             await asyncio.sleep(0.02)
         for caller in self.callers:
             caller.reset()
@@ -95,4 +95,4 @@ class Server(web.Server):
                 if caller.head_pending_for > self.intake.head_timeout:
                     caller.refuse(Refused(408, "The request's head did not arrive in time."))
                 elif caller.quiet_for > KEEP_ALIVE:
-                    caller.force_close()
+                    caller.close()

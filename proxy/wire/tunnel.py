@@ -1,6 +1,7 @@
 """After a 101, bytes pass both ways as they are, straight from one transport to the other."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 FLUSH_LIMIT = 900.0
@@ -13,6 +14,11 @@ def close_when_flushed(transport: asyncio.Transport, patience: float | None) -> 
     transport.close()
     if transport.get_write_buffer_size():
         _abort_if_stuck(transport, patience or FLUSH_LIMIT, 0)
+
+
+def shut_sending(transport: asyncio.Transport) -> None:
+    with contextlib.suppress(OSError):  # the peer has reset it, which the next read will show
+        transport.write_eof()
 
 
 def _abort_if_stuck(transport: asyncio.Transport, patience: float, waited: float) -> None:
@@ -39,8 +45,9 @@ class Upgraded:
 
     async def splice(self, caller: asyncio.Transport, early: bytes, idle: float | None) -> None:
         upstream = self._transport
-        if upstream.is_closing():
-            caller.write(self._early)
+        if upstream.is_closing() or caller.is_closing():
+            if not caller.is_closing():
+                caller.write(self._early)
             return
         self._take_over()
         loop = asyncio.get_running_loop()
@@ -68,6 +75,7 @@ class End(asyncio.Protocol):
         self, transport: asyncio.Transport, other: asyncio.Transport, ended: "asyncio.Future[None]"
     ) -> None:
         self._other = other
+        self._half_closes = transport.can_write_eof()
         self._ended = ended
         self._clock = asyncio.get_running_loop().time
         self._former = transport.get_protocol()
@@ -85,10 +93,10 @@ class End(asyncio.Protocol):
         if self.twin.at_eof or self._other.is_closing():
             self._end()
         elif self._other.can_write_eof():
-            self._other.write_eof()
+            shut_sending(self._other)
         else:
             self._end()  # TLS has no half-close
-        return True
+        return self._half_closes
 
     def pause_writing(self) -> None:
         if not self._other.is_closing():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import socket
 import struct
 from dataclasses import dataclass, field
@@ -49,7 +50,8 @@ class Peer:
     writer: asyncio.StreamWriter
 
     def send(self, data):
-        self.writer.write(data)
+        if not self.writer.is_closing():  # or uvloop would raise
+            self.writer.write(data)
 
     async def read_head(self):
         return Message(await self.reader.readuntil(b"\r\n\r\n"))
@@ -68,6 +70,19 @@ class Peer:
 
     async def read(self):
         return await self.read_body(await self.read_head())
+
+    async def rest(self):
+        """All that comes until the connection ends, by a close or by a reset."""
+        pieces = []
+        with contextlib.suppress(ConnectionError):
+            while piece := await self.reader.read(1 << 20):
+                pieces.append(piece)
+        return b"".join(pieces)
+
+    async def trickle(self, pieces, pause=0.002):
+        for piece in pieces:
+            self.send(piece)
+            await asyncio.sleep(pause)
 
     def close(self):
         self.writer.close()
@@ -93,6 +108,52 @@ def request(method="GET", target="/", body=b"", headers=None):
     return _message(f"{method} {target} HTTP/1.1", headers, body, sized=bool(body))
 
 
+def chunks(*pieces, trailers=b""):
+    return b"".join(b"%x\r\n%b\r\n" % (len(x), x) for x in pieces) + b"0\r\n%b\r\n" % trailers
+
+
+def chunked_request(method, *pieces, target="/", trailers=b""):
+    head = request(method, target, headers={"Transfer-Encoding": "chunked"})
+    return head + chunks(*pieces, trailers=trailers)
+
+
+def chunked_head(status=200, headers=None):
+    headers = {**(headers or {}), "Transfer-Encoding": "chunked"}
+    return _message(f"HTTP/1.1 {status} X", headers, b"", sized=False)
+
+
+def noise(size):
+    """Bytes in which any loss, repeat or swap shows."""
+    return random.Random(size).randbytes(size)
+
+
+def then_close(data, after=0):
+    """A step that answers with `data`, and closes."""
+
+    async def step(peer, message):
+        await peer.read_body(message)
+        peer.send(data)
+        await asyncio.sleep(after)
+        peer.close()
+
+    return step
+
+
+def at_once(data):
+    """A step that answers before it reads the body, and then throws the body away."""
+
+    async def step(peer, message):
+        peer.send(data)
+        await peer.rest()
+
+    return step
+
+
+async def deaf(peer, message):
+    """A step that neither reads nor answers."""
+    await asyncio.Future()
+
+
 @dataclass
 class Upstream:
     """Takes one step of its script for each request; the last step repeats.
@@ -104,26 +165,38 @@ class Upstream:
     script: list
     port: int = 0
     ssl: object = None
+    host: str = HOST
+    path: str | None = None  # of a Unix socket, instead of host and port
     requests: list = field(default_factory=list)
     peers: list = field(default_factory=list)
     _tasks: set = field(default_factory=set)
 
     @property
     def url(self):
-        return f"http://{HOST}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        scheme = "https" if self.ssl else "http"
+        return f"unix:{self.path}" if self.path else f"{scheme}://{host}:{self.port}"
 
     async def start(self):
-        self._server = await asyncio.start_server(
-            self.serve, HOST, self.port, ssl=self.ssl, limit=1 << 20, backlog=1024
-        )
-        self.port = self._server.sockets[0].getsockname()[1]
+        options = {"ssl": self.ssl, "limit": 1 << 20, "backlog": 1024}
+        if self.path:
+            self._server = await asyncio.start_unix_server(self.serve, self.path, **options)
+        else:
+            self._server = await asyncio.start_server(self.serve, self.host, self.port, **options)
+            self.port = self._server.sockets[0].getsockname()[1]
         return self
 
-    async def stop(self):
+    def stop_listening(self):
         self._server.close()
+
+    async def stop(self):
+        self.stop_listening()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks)
+        for peer in self.peers:
+            if peer.writer.transport.get_write_buffer_size():
+                peer.writer.transport.abort()
 
     async def serve(self, reader, writer):
         peer = Peer(reader, writer)
@@ -150,18 +223,36 @@ class Upstream:
             peer.send(reply(step) if isinstance(step, int) else step)
 
 
-async def connect(port):
-    return Peer(*await asyncio.open_connection(HOST, port, limit=1 << 20))
+async def connect(port, host=HOST):
+    return Peer(*await asyncio.open_connection(host, port, limit=1 << 20))
+
+
+async def opened(port, data):
+    peer = await connect(port)
+    peer.send(data)
+    return peer
+
+
+async def ask_raw(port, data):
+    with contextlib.closing(await opened(port, data)) as peer:
+        return await peer.read()
 
 
 async def ask(port, *args, **kwargs):
     """One request on a connection of its own; the arguments are those of `request`."""
-    with contextlib.closing(await connect(port)) as peer:
-        peer.send(request(*args, **kwargs))
-        return await peer.read()
+    return await ask_raw(port, request(*args, **kwargs))
 
 
 async def eventually(condition, within=10):
     async with asyncio.timeout(within):
         while not condition():
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.001)
+
+
+@contextlib.contextmanager
+def closed_port():
+    """It refuses connections, and no other test can take it, but an `Upstream` may listen on it."""
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((HOST, 0))
+        yield sock.getsockname()[1]

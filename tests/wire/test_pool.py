@@ -1,0 +1,175 @@
+import asyncio
+import socket
+
+import pytest
+
+from proxy.wire.dialer import Dialer
+from tests.support.sockets import (
+    Peer,
+    ask,
+    closed_port,
+    connect,
+    eventually,
+    opened,
+    reply,
+    request,
+    then_close,
+)
+
+
+def pool_of(service):
+    return service.runtime.upstreams["default"].servers[0].endpoint
+
+
+@pytest.fixture
+def name_leads_to(monkeypatch):
+    """A list: every lookup gives the ports in it, or fails if it is empty."""
+    ports = []
+
+    async def look_up(self):
+        if not ports:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", x)) for x in ports]
+
+    monkeypatch.setattr(Dialer, "_look_up", look_up)
+    return ports
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_a_connection_that_was_closed_while_idle_is_not_used(upstream, proxy, method):
+    service = await proxy(await upstream(then_close(reply(), after=0.01)))
+    await ask(service.port)
+    await eventually(lambda: pool_of(service).connections == (0, 0))
+    response = await ask(service.port, method)
+    assert (response.status, response.header("proxy-status")) == (200, None)
+
+
+@pytest.mark.parametrize(("method", "status", "copies"), [("GET", 200, 2), ("POST", 502, 1)])
+async def test_a_close_that_crosses_the_request_is_a_reset(upstream, proxy, method, status, copies):
+    up = await upstream(200, "close", 200)
+    service = await proxy(up)
+    await ask(service.port)
+    assert ((await ask(service.port, method)).status, len(up.requests) - 1) == (status, copies)
+
+
+async def test_a_connection_is_given_up_before_the_upstreams_hint(upstream, proxy):
+    up = await upstream(reply(headers={"Keep-Alive": "timeout=1, max=9"}))
+    service = await proxy(up)
+    await ask(service.port)
+    await asyncio.sleep(0.6)
+    await ask(service.port)
+    assert len(up.peers) == 2
+
+
+@pytest.mark.parametrize(("method", "connections"), [("GET", 1), ("POST", 2)])
+async def test_a_write_avoids_a_connection_that_has_sat_idle(
+    upstream, proxy, monkeypatch, method, connections
+):
+    monkeypatch.setattr("proxy.wire.pool.CAUTIOUS_IDLE_NEARBY", 0.01)
+    up = await upstream()
+    service = await proxy(up)
+    await ask(service.port)
+    await asyncio.sleep(0.03)
+    await ask(service.port, method)
+    assert len(up.peers) == connections
+
+
+async def test_an_unused_connection_is_closed_after_pool_idle(upstream, proxy):
+    up = await upstream()
+    await ask((await proxy({"url": up.url, "pool_idle": "30ms"})).port)
+    await eventually(up.peers[0].reader.at_eof)
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+@pytest.mark.parametrize("together", [True, False])
+async def test_a_stray_response_never_reaches_the_next_request(upstream, proxy, method, together):
+    stray = reply(body=b"stray")
+    up = await upstream(reply(body=b"") + stray * together, 200)
+    service = await proxy(up)
+    await ask(service.port, method)
+    if not together:
+        up.peers[0].send(stray)
+    await eventually(up.peers[0].writer.is_closing)
+    assert (await ask(service.port)).body == b"ok"
+
+
+async def test_callers_past_max_connections_wait_their_turn(upstream, proxy):
+    up = await upstream(b"", b"", 200)
+    service = await proxy({"url": up.url, "max_connections": 2})
+    callers = asyncio.gather(*(ask(service.port, "POST") for _ in range(6)))
+    await eventually(lambda: service.commons.quotas.waiting.used == 4 and len(up.requests) == 2)
+    for peer in up.peers:
+        peer.send(reply())
+    assert [each.status for each in await callers] == [200] * 6
+    assert len(up.peers) == 2
+
+
+async def test_a_retry_prefers_another_url(upstream, proxy):
+    bad, good = await upstream(503), await upstream(200)
+    service = await proxy([bad.url, good.url], defaults={"retry": {"max_retries": 1}})
+    assert [(await ask(service.port)).status for _ in range(10)] == [200] * 10
+
+
+async def test_a_retry_looks_the_name_up_again(upstream, proxy, name_leads_to):
+    old, new = await upstream(then_close(reply())), await upstream()
+    service = await proxy("http://app:1", defaults={"breaker": "off"})
+    name_leads_to[:] = [old.port]
+    await ask(service.port)
+    old.stop_listening()
+    name_leads_to[:] = [new.port]
+    assert ((await ask(service.port)).status, len(new.requests)) == (200, 1)
+
+
+async def test_busy_connections_age_and_follow_the_name(
+    upstream, proxy, name_leads_to, monkeypatch
+):
+    monkeypatch.setattr("proxy.wire.dialer.LOOKUP_LASTS", 0.01)
+    old, new = await upstream(), await upstream()
+    service = await proxy({"url": "http://app:1", "max_connection_age": "50ms"})
+    name_leads_to[:] = [old.port]
+    await ask(service.port)
+    name_leads_to[:] = [new.port]
+    async with asyncio.timeout(10):
+        while not new.requests:
+            assert (await ask(service.port)).header("proxy-status") is None
+
+
+async def test_a_name_that_does_not_resolve_yet_is_waited_for(upstream, proxy, name_leads_to):
+    service = await proxy("http://app:1")
+    caller = await opened(service.port, request("POST"))
+    await eventually(lambda: service.commons.quotas.waiting.used)
+    name_leads_to[:] = [(await upstream()).port]
+    assert (await caller.read()).status == 200
+
+
+async def test_each_address_of_a_name_is_tried(upstream, proxy, name_leads_to):
+    with closed_port() as dead:
+        name_leads_to[:] = [dead, (await upstream()).port]
+        service = await proxy("http://app:1", defaults={"retry": "off"})
+        assert (await ask(service.port)).status == 200
+
+
+async def test_both_sides_can_be_unix_sockets(upstream, proxy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")  # a socket's path must be short
+    up = await upstream(503, 200, path=f"{folder}/up")
+    await proxy(up, listen=f"unix:{folder}/in")
+    caller = Peer(*await asyncio.open_unix_connection(f"{folder}/in"))
+    caller.send(request())
+    assert (await caller.read()).status == 200
+    assert (up.requests[1].header("host"), up.requests[1].header("x-forwarded-for")) == (
+        "app",
+        None,
+    )
+
+
+async def test_both_sides_can_be_ipv6(upstream, proxy):
+    try:
+        up = await upstream(host="::1")
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    service = await proxy({"url": up.url, "host_header": "rewrite"}, listen="[::1]:0")
+    caller = await connect(service.port, "::1")
+    caller.send(request())
+    assert (await caller.read()).status == 200
+    assert up.requests[0].header("host") == f"[::1]:{up.port}"
+    assert up.requests[0].header("x-forwarded-for") == "::1"
