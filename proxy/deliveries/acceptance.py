@@ -119,7 +119,7 @@ class Acceptance(Exchange):
         return answer
 
     def _refuse(self, status: int, detail: str) -> Response:
-        ours = status >= 500
+        ours, self.detail = status >= 500, detail
         self.stop, self.eventful = Stop.OVERLOADED if ours else Stop.REFUSED, True
         self.error = "proxy_internal_error" if ours else "http_request_error"
         response = problem(status, detail, stop=self.stop)

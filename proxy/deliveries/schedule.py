@@ -58,11 +58,14 @@ def fit_for_delivery(route: Route) -> Route:
     policy, timeout = route.policy, route.policy.timeout
     if policy.deliver is None:
         return route
+    keys = policy.retry.idempotency_key  # every delivery has one, and is repeatable
     policy = replace(
         policy,
         fallback=None,
         hedge=None,
-        retry=replace(policy.retry, statuses=TRANSIENT),
+        retry=replace(
+            policy.retry, statuses=TRANSIENT, idempotency_key="trust" if keys == "ignore" else keys
+        ),
         timeout=replace(timeout, attempt=timeout.attempt or timeout.total or ATTEMPT_TIMEOUT),
     )
     return replace(route, policy=policy)

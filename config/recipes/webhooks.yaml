@@ -1,0 +1,17 @@
+# Webhooks that outlive their sender. POST each event to http://127.0.0.1:8080, which answers 202
+# once it is on disk. `retry-proxy deliveries list --policy webhooks.yaml` shows how they fare.
+upstream: https://receiver.example.com/webhooks
+
+deliveries:
+  store: deliveries.db  # beside this file; it must be on a disk that outlasts the process
+  keep: 7d              # time to retry dead letters, and how long an Idempotency-Key is remembered
+
+defaults:
+  deliver:
+    for: 24h
+    backoff: {base: 5s, max: 1h}
+    # To sign by Standard Webhooks, give the receiver the same secret. This makes one:
+    #   echo "whsec_$(openssl rand -base64 32)"
+    # sign_with: ${WEBHOOK_SECRET}
+  # A backlog goes out no faster than the receiver's 429s allow.
+  rate_limit: adaptive
