@@ -7,16 +7,16 @@ between, so `close` can free it all, wherever a cancellation lands.
 import asyncio
 import contextlib
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from proxy.engine import buffering
-from proxy.engine.attempt import Attempt, Deadline, Permit
+from proxy.engine.attempt import Attempt, Permit
 from proxy.engine.conclusion import annotate, conclude
 from proxy.engine.message import Broken, Request, Response
 from proxy.engine.resume import make_resumable
+from proxy.engine.waiter import Waiter
 from proxy.policy.classify import classify_fault, classify_response
 from proxy.policy.outcome import Failure, Stop
 from proxy.policy.retry import Circumstances, Ledger, Traits, decide
@@ -24,40 +24,27 @@ from proxy.policy.settings import Field
 from proxy.policy.streaks import prefixes
 
 if TYPE_CHECKING:
-    from proxy.engine.circuit import Line, Ticket
     from proxy.engine.route import Route
 
-FOREVER = float("inf")
 TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
 
 
-class Exchange:
+class Exchange(Waiter):
     # What happened, for the caller's header, the log and the metrics.
     status = 0  # as given to the caller; 0 if it got nothing
     stop: Stop | None = None
     error: str | None = None  # the RFC 9209 type, where the proxy answered
-    eventful = False  # something failed, waited or was hedged
-    held = 0.0  # seconds spent at the gate
     hedges = 0
     fell_back: str | None = None
     outcome_unknown = False
     trace: object = None  # the observer's own
 
-    # Granted at the gate, and not yet handed to an attempt.
-    permits: tuple[Permit, ...] = ()
-    ticket: "Ticket | None" = None
-
-    deadline: Deadline | None = None
     last_response: Response | None = None
     resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
     understudy: "Exchange | None" = None  # the exchange with a fallback upstream
     belongings: Permit | None = None  # anything else to free at the end
     turned_away = False
     counted = False  # by the breaker
-    first_held: float | None = None
-    since = 0.0  # when it joined its present line
-    _line: "Line | None" = None
-    _woken: "asyncio.Future[Stop | None] | None" = None
     _delay = 0.0
 
     def __init__(self, route: "Route", request: Request) -> None:
@@ -111,9 +98,6 @@ class Exchange:
     @cached_property
     def prefixes(self) -> list[str]:
         return prefixes(self.request.path)
-
-    def time_left(self) -> float:
-        return self.deadline.at - self.route.loop.time() if self.deadline else FOREVER
 
     def launch(self, hedge: bool = False) -> Attempt:
         """Starts an attempt with the permits that the gate has just granted."""
@@ -199,51 +183,6 @@ class Exchange:
             else:
                 response.body = b""
         attempt.close()
-
-    async def wait_in(
-        self, line: "Line", patience: float, too_long: Stop, first: bool = False
-    ) -> Stop | None:
-        """Stands in a line until `wake`, which gives None, or until it must give up."""
-        loop, waiting = self.route.loop, self.route.quotas.waiting
-        if patience <= 0:
-            return too_long
-        if not waiting.take(1):
-            return Stop.OVERLOADED
-        if self.time_left() < patience:
-            patience, too_long = self.time_left(), Stop.DEADLINE
-        self.eventful, self.since, self._woken = True, loop.time(), loop.create_future()
-        self.move_to(line)
-        line.move_to_end(self, last=not first)
-        timer = loop.call_later(patience, self.wake, too_long) if patience < FOREVER else None
-        if self.request.body is not None:
-            self.request.body.read_ahead()
-        try:
-            return await self._woken
-        finally:
-            if timer is not None:
-                timer.cancel()
-            self.move_to(None)
-            self.held += loop.time() - self.since
-            waiting.give_back(1)
-
-    def move_to(self, line: "OrderedDict[Exchange, None] | None") -> None:
-        if self._line is not None:
-            self._line.pop(self, None)
-        self._line = line
-        if line is not None:
-            line[self] = None
-
-    def wake(self, stop: Stop | None = None) -> bool:
-        """False if it has stopped waiting already, and so must not be given anything."""
-        if self._woken is None or self._woken.done():
-            return False
-        self._woken.set_result(stop)
-        return True
-
-    def free_permits(self) -> None:
-        permits, self.permits, self.ticket = self.permits, (), None
-        for permit in permits:
-            permit.free()
 
     async def _wait_at_gate(self) -> Stop | None:
         stop = await self.route.gate.wait(self)
