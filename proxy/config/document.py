@@ -4,6 +4,7 @@ The tree is built here from the parser's events, because libyaml's own composer 
 where deep nesting ends the process.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ MAX_WEIGHT = 400_000 * NODE_WEIGHT
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_PASTED_SPACE = re.compile(rb"[ -]*(?:\w+:)?\xc2\xa0")  # from a web page, where YAML needs a space
 _TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}"
     for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")
@@ -58,8 +60,14 @@ def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Fault:
     began_earlier = "quoted scalar" in str(error.context) or "simple key" in str(error.context)
     mark = (began_earlier and error.context_mark) or error.problem_mark
     line, column = (mark.line, mark.column) if mark else (0, 0)
-    text = b"".join(data.splitlines()[line : line + 1])
-    if "escape" in str(error.problem):
+    lines = data.splitlines()[: line + 1]
+    text = b"".join(lines[line:])
+    pasted = [number for number, each in enumerate(lines, 1) if _PASTED_SPACE.match(each)]
+    if pasted:
+        fix = f"line {pasted[0]} has a no-break space; type an ordinary one"
+    elif text.lstrip().startswith(b"```"):
+        fix = "remove the ``` lines, which belong to Markdown"
+    elif "escape" in str(error.problem):
         fix = "put text with backslashes in single quotes"
     elif b"\t" in text[: column + 1]:
         fix = "indent with spaces, not tabs"
@@ -158,7 +166,7 @@ class _Composer:
     def _weigh(self, weight: int, node: Node, path: KeyPath) -> None:
         self._weight += weight
         if self._weight > MAX_WEIGHT:
-            self._stop(node, path, "too many values once aliases are expanded; use fewer")
+            self._stop(node, path, "too many values, counting each alias in full; use defaults")
 
     def _fault(self, node: Node, path: KeyPath, message: str) -> None:
         self._faults.add(Fault(self._file, message, dotted(path), node.line, node.column))

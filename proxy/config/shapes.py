@@ -199,6 +199,8 @@ class Block:
         return asdict(values[Key.WHOLE]) if Key.WHOLE in values else values
 
     def _fix_for(self, name: str, place: Place) -> str:
+        if "\N{NO-BREAK SPACE}" in name:
+            return "it has a no-break space; type an ordinary one"
         if safe_key(name).removesuffix("...") in self.keys and ":" in name:
             return "put a space after the colon"
         for key, synonyms in _SYNONYMS.items():

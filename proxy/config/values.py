@@ -16,6 +16,7 @@ MAX_DURATION = 3650 * UNITS["d"]
 _DECIMAL = r"(?:[0-9]{1,15}(?:_[0-9]{3}){0,4}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})"
 _NUMBER = rf"[+-]?{_DECIMAL}(?:[eE][+-]?[0-9]{{1,2}})?"
 _DURATION = rf"0|(?:{_DECIMAL} *(?:[mM][sS]|[smhdSMHD]) *)+"
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _BINARY = {"TiB": 1024 * GIB, "GiB": GIB, "MiB": MIB, "KiB": KIB, "B": 1}
 _SIZE_UNITS = {
     **{unit.lower(): size for unit, size in _BINARY.items()},
@@ -154,14 +155,14 @@ def _format_hedge(hedge: Hedge) -> str:
 
 def parse_name(text: str) -> str:
     text = text.strip()
-    if not text or len(text) > 200 or not text.isprintable():
-        raise Invalid("is not a name; write 1 to 200 printable characters")
+    if not text or len(text) > 200 or _UNPRINTABLE.search(text):
+        raise Invalid("is not a name; write 1 to 200 characters on one line")
     return text
 
 
 def _file(text: str) -> str:
     text = text.strip()
-    if not text or not text.isprintable():
+    if not text or _UNPRINTABLE.search(text):
         raise Invalid("is not a file name; write a path, or remove the key")
     return text
 
@@ -174,7 +175,8 @@ def parse_regex(text: str) -> re.Pattern[str]:
         with warnings.catch_warnings(action="error"):  # [[:digit:]] compiles, and means otherwise
             return re.compile(text)
     except (re.error, Warning, OverflowError, RecursionError, ValueError) as error:
-        raise Invalid(f"is not a regular expression ({error}); use Python's syntax") from None
+        reason = _UNPRINTABLE.sub("?", str(error))  # it quotes the pattern
+        raise Invalid(f"is not a regular expression ({reason}); use Python's syntax") from None
 
 
 def _signing_key(text: str) -> bytes:

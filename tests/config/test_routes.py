@@ -1,0 +1,144 @@
+"""Inheritance, names and routes that can never match."""
+
+import pytest
+
+from proxy.config import PolicyError, parse_policy
+from proxy.policy import settings as s
+
+
+def routes(*written, defaults=""):
+    text = "upstream: http://app\nupstreams: {spare: 'http://spare'}\n"
+    text += f"defaults: {{{defaults}}}\nroutes:\n" + "".join(f"- {{{r}}}\n" for r in written)
+    return parse_policy(text.encode(), environ={}).routes
+
+
+def policy(route, defaults=""):
+    return routes(route, defaults=defaults)[0].policy
+
+
+def matching(*matches):
+    return routes(*(f"match: {{{match}}}" for match in matches))
+
+
+def test_a_route_inherits_key_by_key():
+    merged = policy("retry: {max_retries: 1, errors: }", "retry: {errors: reset}, budget: off")
+    assert merged == s.Policy(retry=s.Retry(max_retries=1, errors={"reset"}), budget=None)
+
+
+def test_the_top_level_upstream_takes_the_rest_under_the_defaults():
+    last = routes("match: {prefix: /a}, budget: on", defaults="budget: off")[-1]
+    assert last == s.Route("default", policy=s.Policy(budget=None))
+
+
+def test_retry_off_takes_the_breaker_and_the_hedge_with_it():
+    merged = policy("retry: off", "hedge: on, breaker: {failures: 3}")
+    assert merged.retry is s.NO_RETRY
+    assert (merged.breaker, merged.hedge) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("route", "defaults"),
+    [
+        ("retry: off, breaker: {failures: 3}", ""),
+        ("breaker: {failures: 3}", "retry: off"),
+        ("budget: off", "retry: off, breaker: {failures: 3}"),
+    ],
+)
+def test_a_breaker_written_under_retry_off_fails_at_once(route, defaults):
+    assert policy(route, defaults).breaker == s.Breaker(failures=3, max_wait=0)
+
+
+def test_a_block_over_an_inherited_off_is_on_again_with_its_defaults():
+    merged = policy("retry: {errors: reset}, budget: {burst: 5}", "retry: off, budget: off")
+    assert merged == s.Policy(retry=s.Retry(errors={"reset"}), budget=s.Budget(burst=5))
+
+
+def test_a_percentile_replaces_an_inherited_fixed_hedge():
+    assert policy("hedge: {after: p99}", "hedge: {after: 1s}").hedge == s.Hedge(None, 99)
+
+
+def test_a_fallback_is_replaced_whole():
+    assert policy("fallback: {body: b}", "fallback: {status: 503}").fallback.status == 200
+
+
+def test_an_upstream_does_not_inherit_itself_as_its_fallback():
+    own, other = routes("upstream: spare", defaults="fallback: {upstream: spare}")
+    assert (own.policy.fallback, other.policy.fallback) == (None, s.UpstreamFallback("spare"))
+
+
+def test_passthrough_keeps_only_the_timeouts_and_proxy_status():
+    merged = policy("passthrough: on, timeout: {total: 1s}", "hedge: on, proxy_status: off")
+    assert merged == s.Policy(
+        s.NO_RETRY, timeout=s.Timeout(total=1), budget=None, breaker=None, proxy_status=False
+    )
+
+
+def test_names_come_from_the_match_and_show_no_values():
+    matches = ["headers: {x-key: s3cret}", "headers: {x-key: other}", "path: /a"]
+    matches.append("prefix: /a/, methods: [put, get]")
+    names = [route.name for route in matching(*matches)]
+    assert names[2:] == ["=/a", "GET,PUT /a", "default"]
+    assert names[0].startswith("header:x-key ")
+    assert names[0] != names[1]
+    assert "s3cret" not in names[0]
+    assert {route.name for route in matching(*reversed(matches))} == set(names)
+
+
+def test_a_name_may_be_in_any_script():
+    name = "\u0645\u06cc\u200c\u0631\u0648\u062f"  # Persian, with its zero-width non-joiner
+    assert routes(f"name: {name}")[0].name == name
+
+
+def test_paths_are_spelt_as_matching_sees_them():
+    assert matching("prefix: '/caf\u00e9 %7e%2f/'")[0].match.prefix == "/caf%C3%A9%20~%2F"
+
+
+@pytest.mark.parametrize(
+    "matches",
+    [
+        ("", "prefix: /a"),
+        ("prefix: /", "regex: a"),
+        ("prefix: /a", "prefix: /a/b, methods: GET"),
+        ("prefix: /a", "path: '/a/{id}'"),
+        ("prefix: /a", "regex: '^/a/[0-9]+'"),
+        ("path: '/a/{id}'", "path: /a/new"),
+        ("regex: '[.]png$'", "path: /a.png"),
+        ("regex: a", "regex: a, host: h"),
+        ("host: h", "host: 'H:81'"),
+        ("headers: {a: '*'}", "headers: {b: x, A: y}"),
+        ("methods: GET", "methods: PUT", "methods: [GET, PUT]"),
+    ],
+)
+def test_a_route_whose_requests_are_all_taken_is_a_fault(matches):
+    with pytest.raises(PolicyError) as raised:
+        matching(*matches)
+    (fault,) = raised.value.faults
+    assert fault.key == f"routes[{len(matches) - 1}]"
+    assert "can never match, as the route on line 5" in fault.message
+
+
+@pytest.mark.parametrize(
+    "matches",
+    [
+        ("prefix: /order", "prefix: /order-admin"),
+        ("prefix: /a/b", "prefix: /a"),
+        ("path: /a", "prefix: /a"),
+        ("path: /a/new", "path: '/a/{id}'"),
+        ("path: '/a/{id}'", "path: /a/"),
+        ("prefix: /a", "regex: '^/a'"),
+        ("prefix: /a", "regex: '^/a/x|/b'"),
+        ("methods: GET", "methods: [GET, PUT]"),
+        ("host: 'h:81'", "host: h"),
+        ("headers: {a: x}", "headers: {a: '*'}"),
+        ("headers: {a: x}", "query: {a: x}"),
+    ],
+)
+def test_a_route_with_requests_left_for_it_loads(matches):
+    assert len(matching(*matches)) == 3
+
+
+def test_the_one_hidden_route_among_thousands_is_found():
+    matches = [f"prefix: /p{n}" for n in range(1000)] + [f"query: {{a: {n}}}" for n in range(1000)]
+    with pytest.raises(PolicyError) as raised:
+        matching(*matches, "path: /p500/x")
+    assert [fault.key for fault in raised.value.faults] == ["routes[2000]"]
