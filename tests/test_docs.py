@@ -40,6 +40,7 @@ def examples():
                 continue
             if top_level <= keys.POLICY.keys.keys():
                 example = "defaults:\n" + textwrap.indent(example, "  ")
+                example += "deliveries: {store: deliveries.db}\n"
             line = text.count("\n", 0, block.start()) + 1
             yield pytest.param(example, id=f"{page.name}:{line}")
 

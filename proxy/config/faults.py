@@ -57,7 +57,7 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The likely fix for `word`, which is not among `choices`."""
-    choices = list(choices)
+    choices = [choice for choice in choices if choice.isprintable()]  # a fault is one line
     if match := closest(word, choices):
         return f"did you mean {match}?"
     return f"choose from {', '.join(choices[:16])}{', ...' if len(choices) > 16 else ''}"
