@@ -6,12 +6,14 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from proxy.app.reload import Reloader, version_of
 from proxy.app.service import Service
 from proxy.config import Overrides, parse_policy, read_policy
+from proxy.policy.settings import Address
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +37,58 @@ async def serve(path: str | None, overrides: Overrides) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, lambda: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `run` has held them back until now
 
     data = read_policy(path) if path else None
     service = Service(parse_policy(data, path or "policy.yaml", overrides))
+    service.telemetry.policy_version = None if data is None else version_of(data)
+    await service.start()
     watching = None
-    if path and data is not None:
-        service.telemetry.policy_version = version_of(data)
+    if path and data is not None and not Path(path).is_fifo():  # a pipe can be read only once
         reloader = Reloader(service, path, overrides, data)
         loop.add_signal_handler(signal.SIGHUP, reloader.reload_now)
         watching = asyncio.create_task(reloader.run())
-    await service.start()
     _calm_the_collector()
 
-    await stopping.wait()
-    if watching is not None:
-        watching.cancel()
+    with _tidied(service.address), _tidied(service.admin_address):
+        await stopping.wait()
+        if watching is not None:
+            watching.cancel()
+        await _drain(service)
+
+
+async def _drain(service: Service) -> None:
     log.info("draining")
     shutdown = service.settings.shutdown
     drain = asyncio.create_task(service.stop(shutdown.delay, shutdown.grace))
-    loop.add_signal_handler(signal.SIGINT, drain.cancel)  # Ctrl-C again means now
+    # Ctrl-C again means now.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, drain.cancel)
     await asyncio.wait([drain])
     if drain.cancelled():
         await service.stop(delay=0, grace=0)
     else:
         drain.result()
+
+
+@contextlib.contextmanager
+def _tidied(address: Address | None) -> Iterator[None]:
+    """Removes a Unix socket's file at the end, unless a successor has put its own there."""
+    path = address.socket_path if address else None
+    ours = _identity(path) if path else None
+    try:
+        yield
+    finally:
+        if path and _identity(path) == ours:
+            with contextlib.suppress(OSError):
+                Path(path).unlink()
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        file = Path(path).stat()
+    except OSError:
+        return None
+    return file.st_ino, file.st_mtime_ns  # the number alone is soon reused
 
 
 def _raise_file_limit() -> None:

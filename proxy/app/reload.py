@@ -4,20 +4,28 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import time
+from dataclasses import dataclass
 
 from proxy.app.runtime import SetupError, tls_fingerprint
 from proxy.app.service import Service
 from proxy.config import Overrides, PolicyError, parse_policy, read_policy
-from proxy.policy.settings import Settings
 
 log = logging.getLogger(__name__)
 
 LOOK_EVERY = 0.5
 SETTLE = 0.15  # a file that is being written can be valid half way, with routes missing
+REST_FACTOR = 50  # trying a refused policy again takes at most a fiftieth of the time
 
 
 def version_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Files:
+    policy: bytes | str  # its contents, or why it cannot be read
+    tls: dict[str, bytes]  # the fingerprints of the upstreams in force
 
 
 class Reloader:
@@ -27,9 +35,9 @@ class Reloader:
         self._service = service
         self._path = path
         self._overrides = overrides
-        self._seen: bytes | PolicyError = loaded
-        self._tls_seen = list(service.runtime.fingerprints.values())
-        self._awaits_tls = False
+        self._in_force = loaded
+        self._seen = Files(loaded, service.runtime.fingerprints)
+        self._try_again_at: float | None = None
         self._asked = asyncio.Event()
 
     def reload_now(self) -> None:
@@ -48,52 +56,60 @@ class Reloader:
                 log.exception("internal error")
 
     async def look(self, asked: bool) -> None:
-        data, tls = await asyncio.to_thread(self._read)
-        if not asked:
-            # A policy may arrive before the TLS files that it names, so it is tried again.
-            if _same(data, self._seen) and tls == self._tls_seen:
-                if self._awaits_tls and isinstance(data, bytes):
-                    await self._load(data, quietly=True)
-                return
+        files = await asyncio.to_thread(self._read)
+        changed = files != self._seen
+        if changed and not asked:
             await asyncio.sleep(SETTLE)
-            if not _same(data, (await asyncio.to_thread(self._read))[0]):
+            if files != await asyncio.to_thread(self._read):
                 return
-        self._seen, self._tls_seen = data, tls
-        await self._load(data, quietly=False)
+        # A policy may arrive before a file or folder that it names, so a refusal is not final.
+        due = self._try_again_at is not None and time.monotonic() >= self._try_again_at
+        if asked or changed or due:
+            await self._load(files, is_news=asked or changed)
 
-    def _read(self) -> tuple[bytes | PolicyError, list[bytes]]:
-        tls = [tls_fingerprint(each) for each in self._service.settings.upstreams]
+    def _read(self) -> Files:
+        tls = {each.name: tls_fingerprint(each) for each in self._service.settings.upstreams}
         try:
-            return read_policy(self._path), tls
+            return Files(read_policy(self._path), tls)
         except PolicyError as error:
-            return error, tls
+            return Files(str(error), tls)
 
-    async def _load(self, data: bytes | PolicyError, quietly: bool) -> None:
-        telemetry = self._service.telemetry
+    async def _load(self, files: Files, is_news: bool) -> None:
+        telemetry, began = self._service.telemetry, time.monotonic()
+        self._seen, self._try_again_at = files, None
         try:
-            if isinstance(data, PolicyError):
-                raise data
-            settings = await asyncio.to_thread(self._parse, data)
-            needs_restart = self._service.apply(settings)
+            needs_restart = await self._apply(files.policy)
         except (PolicyError, SetupError) as error:
-            self._awaits_tls = "tls" in str(error)
-            if not quietly:
+            self._try_again_at = began + REST_FACTOR * (time.monotonic() - began)
+            if is_news or str(error) != telemetry.reload_error:
                 telemetry.reload_failed(str(error))
                 log.error("reload failed", extra={"fields": {"error": str(error)}})
+            if files.tls != self._service.runtime.fingerprints:
+                await self._renew_certificates()
             return
-        self._awaits_tls = False
-        self._tls_seen = list(self._service.runtime.fingerprints.values())
-        telemetry.reloaded(version_of(data), needs_restart)
-        log.info("reloaded", extra={"fields": {"policy": version_of(data)}})
+        self._seen = Files(files.policy, self._service.runtime.fingerprints)
+        version = version_of(self._in_force)
+        telemetry.reloaded(version, needs_restart)
+        log.info("reloaded", extra={"fields": {"policy": version}})
         if needs_restart:
             log.warning("restart needed", extra={"fields": {"keys": needs_restart}})
 
-    def _parse(self, data: bytes) -> Settings:
+    async def _renew_certificates(self) -> None:
+        """They must not expire because someone has left a fault in the policy."""
+        with contextlib.suppress(PolicyError, SetupError):
+            await self._apply(self._in_force)
+
+    async def _apply(self, policy: bytes | str) -> list[str]:
+        if isinstance(policy, str):
+            raise SetupError(policy)
         # With --upstream an empty file is a valid start, but it is never a wanted change.
-        if not data.strip():
+        if _is_empty(policy) and not _is_empty(self._in_force):
             raise SetupError(f"{self._path}: the file is empty")
-        return parse_policy(data, self._path, self._overrides)
+        settings = await asyncio.to_thread(parse_policy, policy, self._path, self._overrides)
+        needs_restart = self._service.apply(settings)
+        self._in_force = policy
+        return needs_restart
 
 
-def _same(one: bytes | PolicyError, other: bytes | PolicyError) -> bool:
-    return one == other if isinstance(one, bytes) else str(one) == str(other)
+def _is_empty(policy: bytes) -> bool:
+    return all(line.partition(b"#")[0].strip() in (b"", b"---") for line in policy.splitlines())

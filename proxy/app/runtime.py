@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from ssl import SSLContext
 
 from proxy.engine.route import Commons, Observer, Route
 from proxy.engine.upstream import Upstream
@@ -18,11 +19,12 @@ class SetupError(Exception):
 def tls_fingerprint(upstream: settings.Upstream) -> bytes:
     """Changes when a TLS file does. One that cannot be read is reported when it is loaded."""
     digest = hashlib.sha256()
-    for name in filter(None, (upstream.tls.ca_file, upstream.tls.cert_file, upstream.tls.key_file)):
+    for name in (upstream.tls.ca_file, upstream.tls.cert_file, upstream.tls.key_file):
         try:
-            digest.update(Path(name).read_bytes())
+            contents = Path(name).read_bytes() if name else None
+            digest.update(repr(contents).encode())
         except OSError as error:
-            digest.update(b"%d" % (error.errno or 0))
+            digest.update(repr(error.errno).encode())
     return digest.digest()
 
 
@@ -38,8 +40,10 @@ class Runtime:
     ) -> None:
         self.settings = policy
         self.fingerprints = {each.name: tls_fingerprint(each) for each in policy.upstreams}
+        # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
+        self._contexts: dict[bytes, SSLContext] = {}
         self.upstreams: dict[str, Upstream] = {
-            each.name: self._unchanged(each, previous) or _connect(each, commons)
+            each.name: self._unchanged(each, previous) or self._connect(each, commons)
             for each in policy.upstreams
         }
         before = previous.routes if previous else {}
@@ -61,17 +65,21 @@ class Runtime:
             return None
         return previous.upstreams[name] if previous.upstreams[name].settings == wanted else None
 
+    def _connect(self, upstream: settings.Upstream, commons: Commons) -> Upstream:
+        context = None
+        if any(url.secure for url in upstream.urls):
+            files = self.fingerprints[upstream.name]
+            context = self._contexts[files] = self._contexts.get(files) or _load_tls(upstream)
+        pools = [Pool(upstream, url, context, commons.quotas) for url in upstream.urls]
+        return Upstream(upstream, pools, commons.random)
 
-def _connect(upstream: settings.Upstream, commons: Commons) -> Upstream:
-    context = None
-    if any(url.secure for url in upstream.urls):
-        try:
-            context = tls_context(upstream.tls)
-        except OSError as error:
-            cause = getattr(error, "reason", None) or error.strerror
-            raise SetupError(
-                f"upstream {upstream.name}: its tls files cannot be used ({cause}); "
-                "they must be readable PEM, and the key must be unencrypted and fit the certificate"
-            ) from None
-    pools = [Pool(upstream, url, context, commons.quotas) for url in upstream.urls]
-    return Upstream(upstream, pools, commons.random)
+
+def _load_tls(upstream: settings.Upstream) -> SSLContext:
+    try:
+        return tls_context(upstream.tls)
+    except OSError as error:
+        cause = getattr(error, "reason", None) or error.strerror
+        raise SetupError(
+            f"upstream {upstream.name}: its tls files cannot be used ({cause}); "
+            "they must be readable PEM, and the key must be unencrypted and fit the certificate"
+        ) from None

@@ -1,12 +1,9 @@
 """`retry-proxy run`"""
 
+import signal
 import sys
 
 import click
-
-from proxy.app.process import run_loop, serve
-from proxy.app.runtime import SetupError
-from proxy.config import Overrides, PolicyError
 
 
 @click.command("run")
@@ -36,6 +33,13 @@ def command(
     policy: str | None, upstream: str | None, listen: str | None, admin: str | None
 ) -> None:
     """Serve, by the POLICY file (or RETRY_PROXY_POLICY), the flags, or both."""
+    # The imports take most of the start. A signal with no handler yet would be lost on PID 1, and
+    # would kill any other process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+    from proxy.app.process import run_loop, serve
+    from proxy.app.runtime import SetupError
+    from proxy.config import Overrides, PolicyError
+
     try:
         run_loop(serve(policy, Overrides(upstream=upstream, listen=listen, admin=admin)))
     except (PolicyError, SetupError) as error:
