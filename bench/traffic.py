@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from bench.processes import HOST, free_port
 
+GONE = (OSError, EOFError)
+
 
 @dataclass
 class Call:
@@ -42,9 +44,9 @@ async def read_body(reader: asyncio.StreamReader, headers: dict[str, str]) -> by
     if "transfer-encoding" not in headers:
         return await reader.readexactly(int(headers.get("content-length", 0)))
     body = b""
-    while size := int(await reader.readline(), 16):
+    while size := int(await reader.readuntil(b"\r\n"), 16):
         body += (await reader.readexactly(size + 2))[:-2]
-    await reader.readline()
+    await reader.readuntil(b"\r\n")
     return body
 
 
@@ -84,8 +86,7 @@ class Trial:
             writer.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        gone = (OSError, EOFError, asyncio.CancelledError)
-        with contextlib.closing(writer), contextlib.suppress(*gone):
+        with contextlib.closing(writer), contextlib.suppress(*GONE, asyncio.CancelledError):
             while True:
                 self._idle_upstream.add(writer)
                 _, headers = await read_head(reader)
@@ -123,7 +124,7 @@ class Trial:
             if headers.get("connection", "").lower() != "close":
                 self._idle_callers.append((reader, writer))
                 writer = None
-        except (OSError, EOFError, ValueError):
+        except (*GONE, ValueError):
             pass
         call.latency = self.now() - call.at
         if writer:
