@@ -28,6 +28,6 @@ RUN python -m compileall -q -x '/(site-packages|tests?|lib2to3|idlelib|tkinter)/
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 EXPOSE 8080 9901
-HEALTHCHECK --interval=10s --timeout=5s --start-period=5s CMD ["retry-proxy", "status"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=5s CMD ["retry-proxy", "status", "--quiet"]
 ENTRYPOINT ["retry-proxy"]
 CMD ["run"]

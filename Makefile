@@ -37,8 +37,8 @@ $(BIN)/python:
 		{ echo "Python 3.11 or newer is needed; name it, as in PYTHON=python3.13" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
-EXTRAS_test := [test]
-EXTRAS_lint := [otel,lint]
+EXTRAS_test := [test,clients]
+EXTRAS_lint := [otel,plot,lint]
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS_$*)'

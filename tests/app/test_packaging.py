@@ -1,0 +1,58 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+from packaging.requirements import Requirement
+
+from proxy import __version__
+from proxy.cli import main
+from proxy.config import load_policy
+
+ROOT = Path(__file__).parents[2]
+KUBERNETES = ROOT / "deploy/kubernetes"
+POLICIES = sorted((ROOT / "deploy").rglob("policy.yaml"))
+IN_THE_IMAGE = {"RETRY_PROXY_DEFAULT_HOST": "0.0.0.0"}
+
+
+def pod_of(file):
+    return yaml.safe_load((KUBERNETES / file).read_text())["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda path: str(path.parent.relative_to(ROOT)))
+def test_each_deployed_policy_passes_check(policy):
+    secrets = dict.fromkeys(re.findall(r"\$\{(\w+)\}", policy.read_text()), "whsec_" + "A" * 32)
+    result = CliRunner().invoke(main, ["check", str(policy)], env=IN_THE_IMAGE | secrets)
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("base", ["inbound", "outbound"])
+def test_the_sidecar_fits_its_policy(base):
+    policy = load_policy(str(KUBERNETES / base / "policy.yaml"), environ=IN_THE_IMAGE)
+    sidecar = pod_of("sidecar/sidecar.yaml")["initContainers"][0]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert str(policy.admin) == f"0.0.0.0:{sidecar[probe]['httpGet']['port']}"
+    drain = policy.shutdown.delay + policy.shutdown.grace
+    assert drain < pod_of(f"{base}/deployment.yaml")["terminationGracePeriodSeconds"]
+
+
+def test_the_inbound_app_outlasts_the_drain():
+    shutdown = load_policy(str(KUBERNETES / "inbound/policy.yaml")).shutdown
+    app = pod_of("inbound/deployment.yaml")["containers"][0]
+    assert app["lifecycle"]["preStop"]["sleep"]["seconds"] >= shutdown.delay + shutdown.grace
+
+
+def test_the_manifests_name_this_version():
+    texts = (file.read_text() for file in KUBERNETES.rglob("*.yaml"))
+    assert set(re.findall(r"image: retry-proxy:(\S+)", "".join(texts))) == {__version__}
+
+
+def test_the_image_pins_a_fitting_version_of_each_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text(), re.M))
+    for line in project["dependencies"] + project["optional-dependencies"]["otel"]:
+        wanted = Requirement(line)
+        pin = pins.get(re.sub(r"[._]", "-", wanted.name.lower()))
+        assert pin and pin in wanted.specifier, f"{line}: run `make pins`"
