@@ -78,7 +78,7 @@ async def _play(console: Console) -> Results:
         with Progress(
             TextColumn("      {task.description}"),
             BarColumn(30),
-            TextColumn("{task.completed:>4} answered"),
+            TextColumn("{task.completed:>4} requests"),
             TextColumn("{task.fields[failed]}"),
             console=console,
             disable=not console.is_terminal,
@@ -109,7 +109,7 @@ def _report(console: Console, results: Results) -> None:
         table.add_row("", Text("proxied", "bold"), *_cells(proxied), end_section=True)
     console.print()
     console.print(table)
-    console.print("Upstream load is the requests it received for each one that a caller sent.\n")
+    console.print("Load counts the requests that reached the upstream, per request sent.\n")
 
     without, behind = (
         sum(each.errors for each in lane) for lane in zip(*results.values(), strict=True)

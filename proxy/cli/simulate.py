@@ -41,21 +41,23 @@ def _duration(text: str, least: float = 0.001) -> float:
     return seconds
 
 
-def _positive(text: str, unit: str) -> float:
+def _number(text: str) -> float:
+    """NaN, which is in no range, if `text` is no number."""
     try:
-        number = float(text.removesuffix(unit))
+        return float(text)
     except ValueError:
-        number = math.nan
+        return math.nan
+
+
+def _positive(text: str, unit: str) -> float:
+    number = _number(text.removesuffix(unit))
     if not 0.001 <= number <= 1e9:
         raise ValueError(f"{text!r} is not a positive number; write one like 2.5 or 200{unit}")
     return number
 
 
 def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = math.nan
+    share = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
     if not 0 <= share <= 1:
         raise ValueError(f"{text!r} is not a share; write one like 25% or 0.25")
     return share

@@ -81,7 +81,7 @@ class World:
         return Route(route, upstreams, Commons(Quotas(settings.limits), self._engine_random))
 
     async def send(self, call: Call, route: Route) -> None:
-        keyed = {} if call.method in IDEMPOTENT else {"Idempotency-Key": repr(call.at)}
+        keyed = {} if call.method in IDEMPOTENT else {"Idempotency-Key": "simulated"}
         request = make_request(call.method, call.path, keyed)
         self._under_way[request] = call
         exchange, stop = route.open(request), None
