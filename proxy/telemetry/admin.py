@@ -1,6 +1,5 @@
 """The admin port. It only ever reads."""
 
-import asyncio
 import base64
 import hashlib
 import json
@@ -53,8 +52,7 @@ class Admin(web.Server):
             case "/metrics":
                 from proxy.telemetry import metrics
 
-                body = await asyncio.to_thread(metrics.render, await metrics.read(self._state))
-                return _response(200, body, metrics.CONTENT_TYPE)
+                return _response(200, await metrics.render(self._state), metrics.CONTENT_TYPE)
             case "/status":
                 status = status_of(self._state, request.query.get("history") != "off")
                 return _response(200, json.dumps(status).encode() + b"\n", "application/json")

@@ -1,9 +1,9 @@
 """`/metrics`. Every label comes from the policy or from a fixed set, and none from a request."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
@@ -23,15 +23,38 @@ BREAKER_STATES = ("closed", "open", "releasing")
 # Series start at zero, or rate() would miss the first event. That is too dear for a huge policy,
 # whose further routes appear with their first request.
 MOST_IDLE_ROUTES = 100
+ROUTES_AT_ONCE = 4
 
 
 @dataclass
-class Scrape(Collector):
-    families: dict[str, Metric]
+class Family(Collector):
+    metric: Metric
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self.families.values()
-        yield from ProcessCollector(registry=None).collect()
+    def collect(self) -> list[Metric]:
+        return [self.metric]
+
+
+class Scrape:
+    """Samples turn into text a few routes at a time, as objects take ten times the memory."""
+
+    def __init__(self) -> None:
+        self.families = {
+            name: Metric(name.removesuffix("_total"), meaning, kind)
+            for name, (kind, meaning) in CATALOGUE.items()
+        }
+        self._texts = {name: [generate_latest(Family(x))] for name, x in self.families.items()}
+
+    def condense(self) -> None:
+        for name, family in self.families.items():
+            if family.samples:
+                texts = self._texts[name]
+                texts.append(generate_latest(Family(family)).removeprefix(texts[0]))
+                family.samples.clear()
+
+    def text(self) -> bytes:
+        self.condense()
+        process = generate_latest(ProcessCollector(registry=None))
+        return b"".join([*chain.from_iterable(self._texts.values()), process])
 
     def put(self, name: str, value: float | None, **labels: str) -> None:
         if value is not None:
@@ -49,29 +72,21 @@ class Scrape(Collector):
         family.add_sample(f"{name}_sum", labels, histogram.sum)
 
 
-async def read(state: State) -> Scrape:
-    scrape = Scrape(
-        {
-            name: Metric(name.removesuffix("_total"), meaning, kind)
-            for name, (kind, meaning) in CATALOGUE.items()
-        }
-    )
+async def render(state: State) -> bytes:
+    scrape = Scrape()
     _process(scrape, state)
     _deliveries(scrape, state)
     for name, upstream in state.upstreams.items():
         _upstream(scrape, upstream, name)
     routes = [(route, state.observers[name].tally) for name, route in state.routes.items()]
-    for index, (route, tally) in enumerate(routes):
-        if index < MOST_IDLE_ROUTES or tally.requests:
+    for index, (route, tally) in enumerate(routes, 1):
+        if index <= MOST_IDLE_ROUTES or tally.requests:
             _counts(scrape, route, tally)
             _protection(scrape, route)
-            await asyncio.sleep(0)  # traffic goes on between routes
-    return scrape
-
-
-def render(scrape: Scrape) -> bytes:
-    """It shares nothing with the event loop, and so can run in a thread."""
-    return generate_latest(scrape)
+        if index % ROUTES_AT_ONCE == 0:
+            scrape.condense()
+            await asyncio.sleep(0)  # traffic goes on meanwhile
+    return scrape.text()
 
 
 def _counts(scrape: Scrape, live: Route, tally: Tally) -> None:

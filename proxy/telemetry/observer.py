@@ -26,18 +26,18 @@ class RouteObserver(Observer):
             self._tracer.begin(exchange)
 
     def finished(self, exchange: Exchange) -> None:
-        status, attempts, body = exchange.status, exchange.attempts, exchange.request.body
+        status, body = exchange.status, exchange.request.body
         notable = (
             exchange.eventful
             or exchange.stop is not None
             or status >= 500
             or (body is not None and body.not_kept)
         )
-        if notable or self.traces or not attempts:
+        if notable or self.traces or exchange.route.policy.deliver is not None:
             self._tell_in_full(exchange, bool(notable))
             return
         tally = self.tally
-        seconds = (attempts[0].ended_at or exchange.started_at) - exchange.started_at
+        seconds = (exchange.attempts[0].ended_at or exchange.started_at) - exchange.started_at
         tally.plain += 1
         tally.by_status_class[status // 100] += 1
         tally.durations.add(seconds)
@@ -49,7 +49,5 @@ class RouteObserver(Observer):
         self.tally.add(exchange, story)
         if self._tracer is not None:
             self._tracer.end(exchange, story)
-        if notable:
-            self._log.notable(exchange, story)
-        elif self._log.wants_plain:
-            self._log.plain(exchange, story.seconds)
+        if notable or self._log.wants_plain:
+            self._log.in_full(exchange, story)

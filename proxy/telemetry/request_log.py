@@ -41,11 +41,12 @@ class RequestLog:
             )
         )
 
-    def notable(self, exchange: Exchange, story: Story) -> None:
+    def in_full(self, exchange: Exchange, story: Story) -> None:
         bad = story.outcome in (Outcome.FAILED, Outcome.FALLBACK) or exchange.outcome_unknown
         level = logging.WARNING if bad else logging.INFO
         if self._admits(level, (exchange.route.name, story.outcome, exchange.outcome_unknown)):
-            log.log(level, "request", extra={"fields": _fields(exchange, story)})
+            message = "delivery attempt" if story.background else "request"
+            log.log(level, message, extra={"fields": _fields(exchange, story)})
 
     def unrouted(self, status: int, detail: str) -> None:
         if self._admits(logging.INFO, None):
@@ -72,7 +73,7 @@ def _fields(exchange: Exchange, story: Story) -> dict[str, object]:
         "duration_ms": _ms(story.seconds),
     }
     where_they_apply = {
-        "stop": exchange.stop,
+        "stop": not story.background and exchange.stop,  # the queue decides that
         "error": exchange.error,
         "detail": getattr(exchange, "detail", None),
         "may_have_run": exchange.outcome_unknown,

@@ -74,6 +74,8 @@ class Trace:
 
     def end(self, exchange: Exchange, story: Story) -> None:
         exchange.request.stamp = self._other_stamp
+        if not self._span.is_recording():
+            return
         for attempt, child in self._children.items():
             _describe(child, attempt, story)
             child.end(self._at(attempt.ended_at or attempt.started_at))

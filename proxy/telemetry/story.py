@@ -25,11 +25,13 @@ class Story:
     outcome: Outcome
     seconds: float  # to the response's head, since a long download is not a slow answer
     causes: dict[Attempt, str]  # each retry, and what led to it
+    background: bool  # an attempt at a stored delivery, for which no caller waits
 
     @classmethod
     def of(cls, exchange: Exchange) -> "Story":
         seconds = _answered_at(exchange) - exchange.started_at
-        return cls(_outcome(exchange), seconds, _causes(exchange.attempts))
+        background = exchange.route.policy.deliver is not None and exchange.request.caller is None
+        return cls(_outcome(exchange), seconds, _causes(exchange.attempts), background)
 
 
 def result_of(attempt: Attempt) -> str:

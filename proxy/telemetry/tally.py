@@ -40,7 +40,7 @@ def quantile(share: float, bounds: Sequence[float], counts: Sequence[int]) -> fl
 class Tally:
     def __init__(self) -> None:
         self.plain = 0  # requests with one attempt and nothing to tell
-        self.by_status_class = [0] * (STATUS_CLASSES.stop)
+        self.by_status_class = [0] * STATUS_CLASSES.stop
         self.durations = Histogram(DURATIONS)
         self.delays = Histogram(DELAYS)
         self.retries: Counter[str] = Counter()  # by cause
@@ -69,6 +69,12 @@ class Tally:
         return self._sent + self.plain
 
     def add(self, exchange: Exchange, story: Story) -> None:
+        for attempt in exchange.attempts:
+            self._sent += attempt.sent
+            if attempt.failure is not None:
+                self.failures[attempt.failure.cause] += 1
+        if story.background:
+            return
         self._outcomes[story.outcome] += 1
         self.by_status_class[min(exchange.status // 100, 5)] += 1
         self.durations.add(story.seconds)
@@ -80,10 +86,6 @@ class Tally:
         self.unknown_outcomes += exchange.outcome_unknown
         body = exchange.request.body
         self.bodies_not_kept += bool(body and body.not_kept)
-        for attempt in exchange.attempts:
-            self._sent += attempt.sent
-            if attempt.failure is not None:
-                self.failures[attempt.failure.cause] += 1
         for attempt, cause in story.causes.items():
             self.retries[cause] += 1
             if attempt.hedge:
