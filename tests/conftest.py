@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from proxy.app.service import Service
 from proxy.config import parse_policy
+from proxy.telemetry.logs import installed_handler
 from tests.support.sockets import Upstream, eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +25,16 @@ def pytest_addoption(parser):
 def pytest_asyncio_loop_factories(config, item):
     name = config.getoption("--event-loop")
     return {name: LOOPS[name]}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The log's thread must not write while pytest has stopped capturing."""
+    try:
+        return (yield)
+    finally:
+        if "proxy" in item.fixturenames:
+            installed_handler().sink.flush(5)
 
 
 async def assert_nothing_is_left_over(service):

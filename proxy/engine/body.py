@@ -12,10 +12,10 @@ from proxy.engine.message import Broken, Stream
 from proxy.engine.quota import Quotas
 from proxy.engine.spool import Spool
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import MIB
+from proxy.policy.settings import KIB
 
 PIECE_OVERHEAD = 64  # or one-byte chunks would take far more memory than is counted
-LARGE = MIB
+LARGE = 256 * KIB
 LARGE_SHARE = 0.5  # large bodies turn to the disk early, which leaves memory for small ones
 
 
@@ -85,6 +85,7 @@ class Body:
                 continue
             offset += len(chunk)
             yield chunk
+            del chunk
 
     def read_ahead(self) -> None:
         """Go on recording while the request waits; a caller nobody reads is never seen to leave."""

@@ -6,7 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-READ_SIZE = 128 * 1024
+READ_SIZE = 64 * 1024
 
 # One thread keeps each file's writes, reads and close in order, even after a cancellation.
 _disk = ThreadPoolExecutor(1, "spool")

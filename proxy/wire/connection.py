@@ -138,6 +138,7 @@ class Connection(asyncio.Protocol):
                     if transport.is_closing():
                         return
                     transport.write(chunk(data) if chunked else data)
+                    del data  # or it would stay in memory beside the next one
                     if self._writable is not None:
                         attempt.blocked()
                         await self._writable

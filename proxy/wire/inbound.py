@@ -25,7 +25,7 @@ from proxy.wire.intake import Refused
 if TYPE_CHECKING:
     from proxy.wire.server import Server
 
-READ_BUFFER = 64 * KIB  # aiohttp pauses reading at twice this
+READ_BUFFER = 16 * KIB  # aiohttp pauses reading at twice this
 MOST_PIPELINED = 16
 BLANK_LINE = b"\r\n\r\n"  # ends every head, and every chunked body
 NO_LIMIT = 2**30

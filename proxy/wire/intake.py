@@ -132,7 +132,7 @@ class Intake:
                 unchanged = len(offers) == len(rules.tokens(value))
                 request.fields.append(field if unchanged else (field[0], b", ".join(offers)))
         elif name in rules.FRAMING:
-            if not message.chunked:
+            if not (message.chunked and value):
                 raise Refused(400, "The request's Content-Length or Transfer-Encoding is unusable.")
             request.fields.append(field)
         elif name == b"retry-proxy-retries":

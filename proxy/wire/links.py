@@ -6,10 +6,12 @@ from proxy.engine.message import Request, Response, decode, encode
 from proxy.policy.settings import Upstream
 
 _LINK_TARGET = re.compile(r'"(?:[^"\\]|\\.)*+"|<([^<>]*+)>')  # quoted parameters are passed over
+_ORIGIN = re.compile(r"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
 
 
 class LinkRewriter:
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, preserves_host: bool) -> None:
+        self._preserves_host = preserves_host
         roots = []
         for url in upstream.urls:
             scheme, port = ("https", 443) if url.secure else ("http", 80)
@@ -34,6 +36,11 @@ class LinkRewriter:
     def _local(self, url: str, request: Request) -> str:
         root = self._root.match(url)
         if root is None:
+            # An upstream that is given the caller's Host takes that for its own name.
+            origin = _ORIGIN.match(url) if self._preserves_host else None
+            if origin and origin[1].lower() == (request.host or "").lower():
+                path = url[origin.end() :]
+                return origin[0] + (path if path.startswith("//") else self._local(path, request))
             return url
         path = request.mount + url[root.end() :]
         if not path.startswith("/"):

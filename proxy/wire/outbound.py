@@ -13,6 +13,7 @@ class HeadWriter:
         mode = upstream.host_header
         if mode == "auto":
             mode = "preserve" if url.nearby else "rewrite"
+        self.preserves_host = mode == "preserve"
         self._host = {"preserve": None, "rewrite": self._own_host}.get(mode, encode(mode))
         choice = upstream.forwarded_headers
         self._forwards = url.nearby if choice is None else choice

@@ -25,14 +25,17 @@ class Pool:
     ) -> None:
         self.nearby = url.nearby
         self.quotas = quotas
-        self.links = LinkRewriter(upstream) if upstream.rewrite_urls else None
+        writer = HeadWriter(upstream, url)
+        self.links = (
+            LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
+        )
         self.idle_limit = upstream.pool_idle or FOREVER
         self.max_age = upstream.max_connection_age or FOREVER
         self.idle: dict[Connection, None] = {}  # the most recently used is last
         self.open = 0
         self.retired = False
         self._cautious_idle = CAUTIOUS_IDLE_NEARBY if url.nearby else CAUTIOUS_IDLE
-        self._head = HeadWriter(upstream, url).head
+        self._head = writer.head
         self._dialer = Dialer(url, upstream.tls.server_name, context)
         self._connect_timeout = Timeout().connect
         self._dialling: set[asyncio.Task[None]] = set()

@@ -129,6 +129,20 @@ async def test_a_caller_that_stops_reading_is_dropped(upstream, proxy):
     assert len(await caller.rest()) < MORE_THAN_SOCKETS_HOLD
 
 
+async def test_waiting_for_the_caller_is_not_the_upstreams_silence(upstream, proxy, monkeypatch):
+    pauses = [0.5]
+
+    async def slow_at_first(self):
+        await asyncio.sleep(pauses.pop() if pauses else 0)
+
+    monkeypatch.setattr("proxy.wire.caller.CallerConnection._drain", slow_at_first)
+    up = await upstream(reply(body=bytes(MORE_THAN_SOCKETS_HOLD)))
+    service = await proxy(up, defaults={"timeout": {"idle": "300ms"}})
+    caller = await opened(service.port, request())
+    await eventually(lambda: not pauses)
+    assert len((await caller.read()).body) == MORE_THAN_SOCKETS_HOLD
+
+
 async def test_a_head_that_never_ends_gets_408(upstream, proxy, monkeypatch):
     monkeypatch.setattr("proxy.wire.server.SWEEP", 0.02)
     service = await proxy(await upstream(), defaults={"timeout": {"idle": "300ms"}})

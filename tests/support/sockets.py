@@ -194,8 +194,8 @@ class Upstream:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks)
-        for peer in self.peers:
-            if peer.writer.transport.get_write_buffer_size():
+        for peer in self.peers if self.ssl is None else ():
+            if peer.writer.transport.get_write_buffer_size():  # a close would wait for ever
                 peer.writer.transport.abort()
 
     async def serve(self, reader, writer):

@@ -33,6 +33,8 @@ async def test_dot_segments_cannot_leave_the_base_path(upstream, proxy, target):
     [
         ("{}/v2/8?a#b", "http://app/orders/8?a#b"),
         ("/v2/8", "/orders/8"),
+        ("https://app/v2/8", "https://app/orders/8"),
+        ("http://app/v22/8", "http://app/v22/8"),
         ("{}/v22/8", "{}/v22/8"),
         ("http://other.test/v2/8", "http://other.test/v2/8"),
         ("8", "8"),
