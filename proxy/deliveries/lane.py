@@ -86,12 +86,13 @@ class Lane:
         if expired:
             fields = {"route": name, "reason": Reason.EXPIRED, "count": expired}
             log.warning("dead letters", extra={"fields": fields})
-        if self.route is not route:
-            return 0
         for due in found:
+            if self.route is not route:
+                return 0
             self._slots[due.seq] = len(due.parcel.body)
             task = self._tasks[due.seq] = asyncio.create_task(self._deliver(route, deliver, due))
             task.add_done_callback(partial(self._done, due.seq))
+            await asyncio.sleep(0)  # callers get a turn between any two
         return LOOK_EVERY if next_due is None else max(0.001, next_due - dispatcher.clock())
 
     async def _deliver(self, route: Route, deliver: Deliver, due: Due) -> None:
