@@ -20,7 +20,7 @@ lint: $(VENV)/.with-lint ## Check style, types and the direction of imports
 	$(BIN)/mypy --strict -p proxy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.with-test ## Measure faults and overhead beside the proxies that are installed
+bench: $(VENV)/.with-test ## Measure overhead and faults beside the installed proxies; half an hour with all four
 	@bash .ci/install-programs wrk=wrk nginx=nginx-light
 	$(BIN)/python -m bench
 
@@ -35,11 +35,12 @@ pins: $(BIN)/python ## Update the versions that the image installs
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Python 3.11 or newer is needed; name it, as in PYTHON=python3.13" >&2; exit 1; }
-	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 EXTRAS_test := [test,clients]
 EXTRAS_lint := [otel,plot,lint]
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS_$*)'
+	@echo "Installing into $(VENV)"
+	@$(BIN)/python -m pip install -qq --disable-pip-version-check --editable '.$(EXTRAS_$*)'
 	@touch $@

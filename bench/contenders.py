@@ -45,9 +45,9 @@ def retry_proxy(file: Path, port: int, upstream: int, options: Options) -> Comma
 def haproxy(file: Path, port: int, upstream: int, options: Options) -> Command:
     tls = f"ssl verify required ca-file {options.ca_file}" if options.ca_file else ""
     log = "log stderr format raw local0\n  option httplog" if options.access_log else ""
-    choices = "".join(
-        f"  use_backend {each[1:]} if {{ path_beg {each}/ }}\n" for each in options.prefixes
-    )
+    table = file.with_suffix(".map")
+    table.write_text("".join(f"{each}/ {each[1:]}\n" for each in options.prefixes))
+    choice = f"use_backend %[path,map_beg({table},rest)]" if options.routes else ""
     backends = "".join(
         f"backend {name}\n"
         "  http-request disable-l7-retry if METH_POST\n"
@@ -72,7 +72,8 @@ frontend proxy
   bind {HOST}:{port}
   {log}
   default_backend rest
-{choices}{backends}""")
+  {choice}
+{backends}""")
     return ["-f", str(file)]
 
 

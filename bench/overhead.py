@@ -10,6 +10,7 @@ proxy's core is not busy, something else set the pace: compare CPU time instead.
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from bench.cases import CASES, Case
@@ -25,7 +26,7 @@ Key = tuple[str, str]  # case, contender
 class Cost:
     rate: float
     cpu_us: float
-    busy_percent: float
+    busy: float
     peak_mib: float
     median_us: float | None
 
@@ -34,9 +35,9 @@ class Results:
     def __init__(self) -> None:
         self.rounds: defaultdict[Key, dict[int, Cost]] = defaultdict(dict)
 
-    def median(self, key: Key, name: str) -> str:
+    def median(self, key: Key, name: str, show: Callable[[float], str] = figure) -> str:
         values = [getattr(cost, name) for cost in self.rounds[key].values()]
-        return figure(statistics.median(values)) if values and None not in values else ""
+        return show(statistics.median(values)) if values and None not in values else ""
 
     def ratio(self, key: Key, to: Key, name: str) -> str:
         one, other = self.rounds[key], self.rounds[to]
@@ -58,7 +59,7 @@ def measure(case: Case, contender: str, upstreams: Origins, seconds: int) -> Cos
     if not work.units:
         raise BenchError("nothing was completed; try more --seconds")
     rate = work.units / work.seconds
-    return Cost(rate, 1e6 * cpu / work.units, 100 * cpu / work.seconds, peak, work.median_us)
+    return Cost(rate, 1e6 * cpu / work.units, cpu / work.seconds, peak, work.median_us)
 
 
 def report(results: Results, names: list[str], contenders: list[str]) -> None:
@@ -81,8 +82,7 @@ def report(results: Results, names: list[str], contenders: list[str]) -> None:
     )
 
     def cpu(key: Key) -> str:
-        micros = results.median(key, "cpu_us")
-        return micros and f"{micros} ({results.median(key, 'busy_percent')}%)"
+        return results.median(key, "cpu_us") + results.median(key, "busy", " ({:.0%})".format)
 
     def over_plain(key: Key) -> str:
         return results.ratio(key, ("plain", key[1]), "rate")
