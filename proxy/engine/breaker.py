@@ -11,8 +11,9 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.circuit import AT_ONCE, Circuit, Line
+from proxy.engine.circuit import AT_ONCE, Circuit
 from proxy.engine.upstream import Upstream
+from proxy.engine.waiter import FOREVER
 from proxy.policy import settings
 from proxy.policy.outcome import Stop
 from proxy.policy.release import Release
@@ -67,11 +68,12 @@ class Breaker:
         found = [self.circuits[key] for key in keys if key in self.circuits]
         return next((each for each in found if each.open), found[0] if found else None)
 
-    def spent(self, exchange: "Exchange") -> bool:
+    def time_left(self, exchange: "Exchange") -> float:
+        """Until what holds this request has been open for max_wait."""
         circuit = self.circuit_for(exchange) if self.circuits else None
         if circuit is None or not circuit.open:
-            return False
-        return self._loop.time() >= circuit.opened_at + self.settings.max_wait
+            return FOREVER
+        return circuit.opened_at + self.settings.max_wait - self._loop.time()
 
     def patience_left(self, exchange: "Exchange") -> float:
         """One request is held for no more than max_wait, however often the breaker opens."""
@@ -80,6 +82,7 @@ class Breaker:
         return exchange.first_held + self.settings.max_wait - self._loop.time()
 
     async def wait(self, exchange: "Exchange") -> Stop | None:
+        grace_ends = self._loop.time() + min(GRACE, self.settings.max_wait)
         while (circuit := self.circuit_for(exchange)) is not None:
             if exchange.ticket is not None and exchange.ticket.circuit is circuit:
                 break
@@ -88,7 +91,7 @@ class Breaker:
             exchange.free_permits()
             if self._try_admit(circuit, exchange):
                 break
-            stop = await self._hold(circuit, exchange)
+            stop = await self._hold(circuit, exchange, grace_ends)
             if stop is Stop.BREAKER and not circuit.open and circuit.release:
                 # Its time ran out in the release, and the upstream may as well have the say.
                 return Stop.OVERLOADED if circuit.release.congested(self._loop.time()) else None
@@ -114,6 +117,8 @@ class Breaker:
         if failure is not None and failed:
             first, exchange.counted = not exchange.counted, True
             self.streaks.failed(path, sent, now, first=first, timed_out=failure.timed_out)
+            if ticket and not ticket.release and ticket.circuit.hopeful:
+                self.streaks.reopen(ticket.circuit.key, now)
         elif succeeded:
             self.streaks.succeeded(path, sent, now)
         if not self.circuits and not self.streaks.open:
@@ -142,13 +147,12 @@ class Breaker:
         self._tick_within(TICK)
         return True
 
-    async def _hold(self, circuit: Circuit, exchange: "Exchange") -> Stop | None:
+    async def _hold(self, circuit: Circuit, exchange: "Exchange", grace_ends: float) -> Stop | None:
         patience, line = self.patience_left(exchange), circuit.newcomers
         if circuit.open:
-            overdue_in = circuit.opened_at + self.settings.max_wait - self._loop.time()
-            patience, line = min(patience, overdue_in), circuit.backlog_for(exchange)
+            patience, line = min(patience, self.time_left(exchange)), circuit.backlog_for(exchange)
         self._tick_within(TICK)
-        patience = max(patience, min(GRACE, self.settings.max_wait))
+        patience = max(patience, grace_ends - self._loop.time())
         return await exchange.wait_in(line, patience, Stop.BREAKER)
 
     def _follow_streaks(self, path: list[str]) -> None:
@@ -162,12 +166,12 @@ class Breaker:
                 since = min((each.opened_at for each in around if each and each.open), default=now)
                 self._open(prefix, since).timed_out = self.streaks.open[prefix].timed_out
             elif circuit is not None and circuit.open:
-                self._close(prefix, circuit)
+                self._close(circuit)
 
     def _open(self, key: str, since: float) -> Circuit:
         circuit = self.circuits.get(key)
         if circuit is None:
-            circuit = self.circuits[key] = Circuit(self._loop.time, since)
+            circuit = self.circuits[key] = Circuit(key, self._loop.time, since)
         elif circuit.open:
             return circuit
         else:
@@ -175,11 +179,11 @@ class Breaker:
         self.openings += 1
         self._next_probe = self._loop.time() + PROBE_SOONEST
         self._tick_within(TICK)
-        log.warning("breaker opened", extra=self._about(key, circuit))
+        log.warning("breaker opened", extra=self._about(circuit))
         return circuit
 
-    def _close(self, key: str, circuit: Circuit) -> None:
-        log.info("breaker closed", extra=self._about(key, circuit))
+    def _close(self, circuit: Circuit) -> None:
+        log.info("breaker closed", extra=self._about(circuit))
         # With attempts still under way the upstream was busy, not down: keep what was learnt.
         if self._release is None or not self._release.in_flight:
             self._release = Release(self._loop.time(), self.attempt_timeout)
@@ -192,7 +196,7 @@ class Breaker:
     def _address_up(self) -> None:
         circuit = self.circuits.get(ADDRESS)
         if circuit is not None and circuit.open:
-            self._close(ADDRESS, circuit)
+            self._close(circuit)
 
     def _tick_within(self, seconds: float) -> None:
         at = self._loop.time() + seconds
@@ -229,29 +233,25 @@ class Breaker:
         def pause(circuit: Circuit) -> float:
             return max(PROBE_SOONEST, (now - circuit.opened_at) / 8)
 
-        held = [each for key, each in self.circuits.items() if each.open and key != ADDRESS]
-        lines = {each: line for each in held if (line := self._probe_line(each, held, now))}
-        due = [each for each in lines if each.probed_at == AT_ONCE]
-        if lines and not due and now >= self._next_probe:
-            due = [min(lines, key=lambda each: each.probed_at + min(1, pause(each)))]
-        for circuit in due:
-            safe = lines[circuit] is circuit.repeatable
-            interval = min(map(pause, lines)) if safe else PROBE_LATEST
-            self._next_probe = now + min(PROBE_LATEST, interval) * self._random.uniform(0.8, 1.1)
-            circuit.send_probe(lines[circuit], self._resemblance)
+        def desperate(circuit: Circuit) -> bool:
+            return now - circuit.opened_at >= self.settings.max_wait / 2
 
-    def _probe_line(self, circuit: Circuit, held: list[Circuit], now: float) -> Line | None:
-        """A failed probe that cannot be repeated is a failed caller, so those come last."""
-        if circuit.repeatable:
-            return circuit.repeatable
-        others_can = any(each.repeatable for each in held)
-        if others_can and now - circuit.opened_at < self.settings.max_wait / 2:
-            return None
-        return circuit.unrepeatable
+        held = [x for key, x in self.circuits.items() if x.open and x.backlog and key != ADDRESS]
+        # A failed probe that cannot be repeated is a failed caller, so those come last.
+        if any(each.repeatable for each in held):
+            held = [each for each in held if each.repeatable or desperate(each)]
+        due = [each for each in held if each.probed_at == AT_ONCE]
+        if held and not due and now >= self._next_probe:
+            due = [min(held, key=lambda each: each.probed_at + min(1, pause(each)))]
+        for circuit in due:
+            interval = min(map(pause, held)) if circuit.repeatable else PROBE_LATEST
+            self._next_probe = now + min(PROBE_LATEST, interval) * self._random.uniform(0.8, 1.1)
+            circuit.send_probe(self._resemblance, desperate(circuit))
 
     def _resemblance(self, exchange: "Exchange") -> int:
         return self.streaks.resemblance(exchange.prefixes)
 
-    def _about(self, key: str, circuit: Circuit) -> dict[str, object]:
+    def _about(self, circuit: Circuit) -> dict[str, object]:
+        key = circuit.key
         scope = {"cause": "unreachable"} if key == ADDRESS else {"prefix": key or "/"}
         return {"fields": {"route": self._route_name, **scope, "held": circuit.waiting}}

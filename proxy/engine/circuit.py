@@ -43,7 +43,8 @@ class Circuit:
 
     _schedule: Schedule
 
-    def __init__(self, clock: Callable[[], float], opened_at: float) -> None:
+    def __init__(self, key: str, clock: Callable[[], float], opened_at: float) -> None:
+        self.key = key
         self._clock = clock
         self.open = True
         self.opened_at = opened_at
@@ -51,33 +52,47 @@ class Circuit:
         self.release: Release | None = None
         self.probed_at = clock()
         self.timed_out = False
-        self.repeatable: Line = OrderedDict()
+        self.untried: Line = OrderedDict()  # these two hold the repeatable requests
+        self.retried: Line = OrderedDict()
         self.unrepeatable: Line = OrderedDict()
         self.newcomers: Line = OrderedDict()  # arrived during the release
+        self._backlog = (self.untried, self.retried, self.unrepeatable)
         self._busy_at = self._opened_last = clock()
+        self._retry_probes_next = True
 
     @property
     def backlog(self) -> int:
-        return len(self.repeatable) + len(self.unrepeatable)
+        return self.repeatable + len(self.unrepeatable)
+
+    @property
+    def repeatable(self) -> int:
+        return len(self.untried) + len(self.retried)
+
+    @property
+    def hopeful(self) -> bool:
+        return not self.open and not self.proven
 
     @property
     def waiting(self) -> int:
         return self.backlog + len(self.newcomers)
 
     def backlog_for(self, exchange: "Exchange") -> Line:
-        return self.repeatable if exchange.ledger.traits.repeatable else self.unrepeatable
+        if not exchange.ledger.traits.repeatable:
+            return self.unrepeatable
+        return self.retried if exchange.ledger.retries else self.untried
 
     def reopen(self, opened_at: float) -> None:
         if self.proven:
             self.opened_at = opened_at
         self.open, self.proven = True, False
         self.probed_at = self._opened_last = self._clock()
+        self._retry_probes_next = True
         self._newcomers_join_backlog()
 
     def close(self, release: Release) -> None:
         now = self._busy_at = self._clock()
         self.open, self.release, release.after_timeouts = False, release, self.timed_out
-        oldest = (next(iter(line)) for line in (self.repeatable, self.unrepeatable) if line)
+        oldest = (next(iter(line)) for line in self._backlog if line)
         held_since = max(self._opened_last, min((each.since for each in oldest), default=now))
         self._schedule = release.schedule(self.backlog, now - held_since, now)
 
@@ -104,10 +119,28 @@ class Circuit:
     def probe_soon(self) -> None:
         self.probed_at = AT_ONCE
 
-    def send_probe(self, line: Line, resemblance: Callable[["Exchange"], int]) -> None:
-        """Of the newest waiters, the one least like the failures and least often tried."""
-        candidates = islice(reversed(line), PROBE_CANDIDATES)
-        self._let_go(min(candidates, key=lambda each: (each.ledger.retries, resemblance(each))))
+    def send_probe(self, resemblance: Callable[["Exchange"], int], desperate: bool) -> None:
+        """Two kinds take turns, since either may be the one that would get through.
+
+        One is the request least like the failures. The other is the one most often retried, as
+        some upstreams fail each request at first. A last retry is spent only if `desperate`.
+        """
+        retried = list(islice(reversed(self.retried), PROBE_CANDIDATES))
+        spare = [each for each in retried if each.ledger.retries < each.ledger.max_retries]
+        if desperate and not spare:
+            retried = [each for each in retried if each.ledger.retries == 1 or not self.untried]
+        else:
+            retried = spare
+        if retried and self._retry_probes_next:
+            self._retry_probes_next = False
+            self._let_go(max(retried, key=lambda each: each.ledger.retries))
+            return
+        self._retry_probes_next = True
+        newest = islice(
+            reversed(self.untried if self.repeatable else self.unrepeatable), PROBE_CANDIDATES
+        )
+        if candidates := list(newest) or retried:
+            self._let_go(min(candidates, key=lambda each: (each.ledger.retries, resemblance(each))))
 
     def tick(self, now: float) -> None:
         if self.release is not None and not self.open and self.waiting:
@@ -128,15 +161,15 @@ class Circuit:
             self._let_go(oldest)
         may_overrun = not release.after_timeouts and not release.congested(now)
         while may_overrun and self.backlog and self._schedule.behind(self.backlog, now):
-            self._let_go(self._next(release, self.repeatable, self.unrepeatable))
+            self._let_go(self._next_of_backlog(release))
         while release.has_room and self.newcomers:
-            self._let_go(self._next(release, self.newcomers))
+            self._let_go(_next(release, self.newcomers))
         while release.has_room and self.backlog:
             release.backlog_moved(now)
-            self._let_go(self._next(release, self.repeatable, self.unrepeatable))
+            self._let_go(self._next_of_backlog(release))
 
     def let_all_go(self) -> None:
-        for line in (self.repeatable, self.unrepeatable, self.newcomers):
+        for line in (*self._backlog, self.newcomers):
             while line:
                 line.popitem(last=False)[0].wake()
 
@@ -145,15 +178,20 @@ class Circuit:
             exchange = next(iter(self.newcomers))
             exchange.move_to(self.backlog_for(exchange))
 
-    def _next(self, release: Release, *lines: Line) -> "Exchange":
-        if release.after_timeouts:
-            # Those who have waited longest are the likeliest to give up before their answer.
-            return max((next(reversed(line)) for line in lines if line), key=lambda x: x.since)
-        oldest = [next(iter(line)) for line in lines if line]
+    def _next_of_backlog(self, release: Release) -> "Exchange":
         # While the upstream's capacity is unknown, it is tested by requests that can be retried.
-        return oldest[0] if release.exploring else min(oldest, key=lambda each: each.since)
+        if release.exploring and self.repeatable and not release.after_timeouts:
+            return _next(release, self.untried, self.retried)
+        return _next(release, *self._backlog)
 
     def _let_go(self, exchange: "Exchange") -> None:
         exchange.move_to(None)
         if exchange.wake():
             self.admit(exchange)
+
+
+def _next(release: Release, *lines: Line) -> "Exchange":
+    if release.after_timeouts:
+        # Those who have waited longest are the likeliest to give up before their answer.
+        return max((next(reversed(line)) for line in lines if line), key=lambda each: each.since)
+    return min((next(iter(line)) for line in lines if line), key=lambda each: each.since)

@@ -230,5 +230,5 @@ class Exchange(Waiter):
         facts.room_to_wait = not route.quotas.waiting.full
         if breaker is not None:
             facts.breaker_holds = failure.unreachable and breaker.patience_left(self) > 0
-            facts.breaker_spent = breaker.spent(self)
+            facts.breaker_time_left = breaker.time_left(self)
         return facts

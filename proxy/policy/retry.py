@@ -99,7 +99,7 @@ class Circumstances:
     body_whole: bool = True
     caller_left: bool = False
     breaker_holds: bool = False  # a caller that cannot connect would be held
-    breaker_spent: bool = False  # it has been open for max_wait
+    breaker_time_left: float = float("inf")  # if it is open, until it has been so for max_wait
     room_to_wait: bool = True
 
 
@@ -119,11 +119,12 @@ def decide(
         return 0.0  # the breaker does the waiting, and the upstream has seen nothing
     if ledger.retries >= ledger.max_retries:
         return Stop.RETRIES if ledger.max_retries else Stop.DISABLED
-    if facts.breaker_spent:
+    if facts.breaker_time_left <= 0:
         return Stop.BREAKER
     if ledger.told_to_wait + failure.floor > policy.retry.max_retry_after:
         return Stop.RETRY_AFTER
     pause = backoff.delay(policy.backoff, ledger.retries, ledger.last_backoff, facts.draw)
+    pause = min(pause, facts.breaker_time_left)
     if failure.floor + pause >= facts.time_left:
         return Stop.DEADLINE
     if not facts.room_to_wait:

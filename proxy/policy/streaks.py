@@ -130,6 +130,12 @@ class Streaks:
         elif now - attempt.started_at > patience and attempt.written_at is None:
             streak.pending.popleft()  # still connecting or uploading, which says nothing
 
+    def reopen(self, prefix: str, now: float) -> None:
+        """What closed it by outlasting the failures has turned out to be one of them."""
+        if (streak := self.table.get(prefix)) is not None and streak.opened_at is None:
+            streak.opened_at, streak.confirmed, streak.own = now, True, max(1, streak.own)
+            self.open[prefix] = streak
+
     def expire(self, now: float) -> None:
         while self.table:
             prefix, streak = next(iter(self.table.items()))

@@ -54,7 +54,7 @@ async def test_a_blip_costs_callers_nothing_and_the_upstream_little(caplog):
     calls = await rig.traffic(rate=100, seconds=3)
     assert not failed(calls)
     assert len(rig.received) - len(calls) <= 10 + 10 + 20  # the streak, its retries, the probes
-    assert max(each.ended for each in calls) < 3.4
+    assert sorted(each.ended for each in calls)[-3] < 3.4  # a probe or two may be backing off
     assert [each.message for each in caplog.records] == ["breaker opened", "breaker closed"]
 
 
@@ -97,6 +97,20 @@ async def test_past_max_wait_callers_are_answered_within_half_a_second():
 
 
 @virtual
+async def test_probing_costs_no_caller_its_last_retry_in_a_blip_under_max_wait():
+    assert not failed(await Rig(down_until(9)).traffic(rate=50, seconds=9))
+
+
+@virtual
+async def test_a_probe_that_outlasts_the_failures_and_then_fails_reopens_it():
+    rig = Rig(lambda attempt: Reply(503, after=0.001 if now() < 2 else 0.2))
+    calls = asyncio.create_task(rig.traffic(rate=20, seconds=3))
+    await until(2.5)
+    assert (rig.breaker.openings, rig.breaker.state) == (2, "open")
+    await calls
+
+
+@virtual
 async def test_nobody_fails_after_a_long_outage_has_ended():
     calls = await Rig(down_until(15)).traffic(rate=50, seconds=17)
     assert not failed(each for each in calls if each.began >= 15)
@@ -127,6 +141,19 @@ async def test_a_probe_that_outlasts_the_failures_closes_it():
     rig = Rig(down_until(2, healthy=Reply(after=5)))
     calls = await rig.traffic(rate=40, seconds=4)
     assert max(each.ended - each.began for each in calls if each.began > 2) < 5.5
+
+
+@pytest.mark.parametrize(
+    ("failures", "rate", "seconds"), [(1, 100, 3), (2, 50, 3), (3, 5000, 0.005)]
+)
+@virtual
+async def test_an_upstream_that_fails_each_request_at_first_is_not_taken_for_down(
+    failures, rate, seconds
+):
+    rig = Rig(lambda attempt: 503 if attempt.retry < failures else 200)
+    calls = await rig.traffic(rate, seconds)
+    assert not failed(calls)
+    assert max(each.exchange.held for each in calls) < 2
 
 
 @virtual
