@@ -27,7 +27,7 @@ def pytest_asyncio_loop_factories(config, item):
     return {name: LOOPS[name]}
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item):
     """The log's thread must not write while pytest has stopped capturing."""
     try:

@@ -134,7 +134,9 @@ class CallerConnection(Inbound):
                 keep_alive = await self._relay(response, keep_alive)
                 self._relaying = False
             if response.upload is not None and not unasked:
+                self.answered = True
                 await asyncio.wait([response.upload])
+                self.answered = False
             stop = None
             return keep_alive
         except Broken:

@@ -39,6 +39,7 @@ class Inbound(web.RequestHandler):
     half_closed = False
     deaf = False  # nothing more that the caller sends is wanted
     holding = False  # input is set aside, behind a full queue or an offer to upgrade
+    answered = False  # the caller has its response, and only its upload is still going
     last_message: RawRequestMessage | None = None
     _open_payload: StreamReader | None = None
     _body_left = 0  # of a Content-Length
@@ -82,7 +83,8 @@ class Inbound(web.RequestHandler):
         """A half-close looks like a close, so it is believed only after `Connection: close`."""
         last = self.last_message
         busy = self._waiter is None or self._waiter.done()
-        self.half_closed = bool(busy and last and last.should_close and not self._open_payload)
+        wanted = self.answered or (busy and last is not None and last.should_close)
+        self.half_closed, self.deaf = wanted and self._open_payload is None, True
         return self.half_closed
 
     def connection_lost(self, exc: BaseException | None) -> None:

@@ -243,6 +243,10 @@ async def ask(port, *args, **kwargs):
     return await ask_raw(port, request(*args, **kwargs))
 
 
+def pool_of(service):
+    return service.runtime.upstreams["default"].servers[0].endpoint
+
+
 async def eventually(condition, within=10):
     async with asyncio.timeout(within):
         while not condition():

@@ -15,6 +15,7 @@ from tests.support.sockets import (
     chunks,
     connect,
     eventually,
+    pool_of,
     reply,
     request,
 )
@@ -85,7 +86,7 @@ async def pair(upstream, proxy):
 async def relayed(pair, pieces):
     """What a caller gets when the upstream's connection brings these packets and ends."""
     up, service = pair
-    pool = service.runtime.upstreams["default"].servers[0].endpoint
+    pool = pool_of(service)
     up.script = [200]
     assert (await ask(service.port)).body == b"ok", "an earlier answer was left over"
     up.script, (connection,), count = [b""], pool.idle, len(up.requests)

@@ -11,14 +11,11 @@ from tests.support.sockets import (
     connect,
     eventually,
     opened,
+    pool_of,
     reply,
     request,
     then_close,
 )
-
-
-def pool_of(service):
-    return service.runtime.upstreams["default"].servers[0].endpoint
 
 
 @pytest.fixture

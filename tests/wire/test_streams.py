@@ -12,6 +12,7 @@ from tests.support.sockets import (
     eventually,
     noise,
     opened,
+    pool_of,
     reply,
     request,
     then_close,
@@ -117,15 +118,42 @@ async def test_an_early_refusal_reaches_a_caller_that_is_still_sending(upstream,
 
 
 async def test_an_early_refusal_is_read_though_writing_has_failed(upstream, proxy):
-    up = await upstream(deaf)
+    up = await upstream(200, deaf)
     service = await proxy(up)
-    caller = await opened(service.port, request("POST", headers={"Content-Length": 1000}))
-    await eventually(lambda: up.requests)
-    # All in one turn of the loop, so that the proxy writes before it has read.
-    caller.send(b"more")
+    await ask(service.port)
+    (connection,) = pool_of(service).idle
+    caller = await opened(service.port, request("PUT", headers={"Content-Length": LARGE}))
+    await eventually(lambda: len(up.requests) == 2)
+    connection.transport.pause_reading()  # so that a write is the first to meet the reset
     up.peers[0].send(reply(413))
+    await asyncio.sleep(0.01)
     up.peers[0].reset()
+    caller.send(bytes(LARGE))
     assert (await caller.read()).status == 413
+    caller.reset()
+
+
+async def test_a_caller_that_reads_only_after_sending_gets_the_refusal(upstream, proxy):
+    service = await proxy(await upstream(at_once(reply(413))))
+    caller = await opened(service.port, request("PUT", body=bytes(LARGE)))
+    await caller.writer.drain()
+    assert (await caller.read()).status == 413
+
+
+async def test_an_answer_that_meets_a_closing_connection_is_dropped_quietly(
+    upstream, proxy, caplog
+):
+    up = await upstream(200, deaf)
+    service = await proxy(up)
+    caller = await opened(service.port, request())
+    await caller.read()
+    (connection,) = pool_of(service).idle
+    caller.send(request())
+    await eventually(lambda: len(up.requests) == 2)
+    connection.data_received(reply())
+    service.server.callers[0].reset()
+    assert await caller.rest() == b""
+    assert "internal error" not in caplog.text
 
 
 async def test_an_upstream_that_accepts_early_still_gets_the_whole_body(upstream, proxy):
@@ -138,6 +166,25 @@ async def test_an_upstream_that_accepts_early_still_gets_the_whole_body(upstream
     assert (await caller.read()).status == 202
     caller.send(whole[1000:])
     await eventually(lambda: up.requests[0].body == noise(300_000))
+
+
+async def test_an_accepted_upload_outlasts_a_caller_that_has_sent_it_all(upstream, proxy):
+    async def accept(peer, message):
+        peer.send(reply(202))
+        await peer.read_body(message)
+
+    up, whole = await upstream(200, accept), request("POST", body=noise(3000))
+    service = await proxy(up)
+    await ask(service.port)
+    (connection,) = pool_of(service).idle
+    connection.pause_writing()  # as if the upstream were slow to read
+    caller = await opened(service.port, whole[:1000])
+    assert (await caller.read()).status == 202
+    caller.send(whole[1000:])
+    caller.close()
+    await asyncio.sleep(0.05)
+    connection.resume_writing()
+    await eventually(lambda: up.requests[1].body == noise(3000))
 
 
 @pytest.mark.parametrize("kind", ["text/event-stream", "application/x-ndjson", "text/plain"])

@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import socket
 import ssl
 
 import pytest
@@ -61,6 +63,23 @@ async def test_a_client_certificate_is_presented(upstream, proxy, trusting, tmp_
     assert ((await ask(without.port)).status, up.requests) == (502, [])
     service = await proxy(trusting(up.url, cert_file=str(cert), key_file=str(key)))
     assert (await ask(service.port)).status == 200
+
+
+async def test_an_upstream_that_objects_to_our_certificate_is_not_retried(proxy, trusting):
+    def refuse(listener):  # asyncio's own server would close without sending its alert
+        plain, _ = listener.accept()
+        context = serving(wants_certificate=True)
+        with context.wrap_socket(plain, server_side=True, do_handshake_on_connect=False) as tls:
+            with contextlib.suppress(ssl.SSLError):
+                tls.do_handshake()
+            with contextlib.suppress(OSError):
+                while socket.socket.recv(tls, 4096):
+                    pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        service = await proxy(trusting(f"https://127.0.0.1:{listener.getsockname()[1]}"))
+        response, _ = await asyncio.gather(ask(service.port), asyncio.to_thread(refuse, listener))
+    assert "error=tls_certificate_error; retries=0" in response.header("proxy-status")
 
 
 async def test_a_handshake_that_never_ends_is_a_failed_connect(proxy, trusting):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.support.sockets import eventually, noise, opened, reply, request
+from tests.support.sockets import eventually, noise, opened, pool_of, reply, request
 
 
 def offer(protocol="websocket", method="GET", body=b"", **headers):
@@ -71,7 +71,7 @@ async def test_a_reset_at_one_end_closes_the_other(upstream, proxy, who):
     caller = await opened(service.port, offer())
     await caller.reader.readuntil(b"hello ")
     (caller if who == "caller" else up.peers[0]).reset()
-    pool = service.runtime.upstreams["default"].servers[0].endpoint
+    pool = pool_of(service)
     await eventually(lambda: not service.server.callers and pool.connections == (0, 0))
 
 
