@@ -1,8 +1,7 @@
-"""The proxy as a process: event loop, open files, memory and signals."""
+"""The proxy as a process: event loop, open files and signals."""
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
@@ -10,6 +9,7 @@ from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from proxy.app.memory import tune_memory
 from proxy.app.reload import Reloader, version_of
 from proxy.app.service import Service
 from proxy.config import Overrides, parse_policy, read_policy
@@ -48,7 +48,7 @@ async def serve(path: str | None, overrides: Overrides) -> None:
         reloader = Reloader(service, path, overrides, data)
         loop.add_signal_handler(signal.SIGHUP, reloader.reload_now)
         watching = asyncio.create_task(reloader.run())
-    _calm_the_collector()
+    tune_memory()
 
     with _tidied(service.address), _tidied(service.admin_address):
         await stopping.wait()
@@ -96,9 +96,3 @@ def _raise_file_limit() -> None:
     wanted = MOST_FILES if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _calm_the_collector() -> None:
-    """Requests in flight outnumber the default threshold, and are freed by reference counts."""
-    gc.freeze()
-    gc.set_threshold(10_000, 5, 5)
