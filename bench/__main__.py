@@ -2,6 +2,10 @@
 
 import sys
 
-from bench import faults, overhead, startup
+from bench import deliveries, faults, overhead, startup
 
-sys.exit(max(part.main([]) for part in (overhead, startup, faults)))
+if __name__ == "__main__":  # worker processes may import this file again
+    try:
+        sys.exit(max(part.main([]) for part in (overhead, startup, faults, deliveries)))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -20,6 +20,7 @@ FAULTS = {"none": 893, "503": 80, "reset": 10, "cut": 15, "stall": 2}
 STALL = 1.5
 PATIENCE = 60
 PIECES = 8
+KEPT_CONNECTIONS = 32
 
 
 def content(seed: str, size: int) -> bytes:
@@ -165,13 +166,14 @@ class Callers:
         async with asyncio.TaskGroup() as calls:
             while not until.is_set():
                 calls.create_task(self.call(self.any_order(habits)))
+                self.hang_up(but=KEPT_CONNECTIONS)
                 at += self._random.expovariate(rate)
                 await asyncio.sleep(at - loop.time())
         self.hang_up()
 
-    def hang_up(self) -> None:
-        while self._idle:
-            self._idle.pop()[1].close()
+    def hang_up(self, but: int = 0) -> None:
+        while len(self._idle) > but:
+            self._idle.pop(0)[1].close()
 
     async def call(self, order: Order, *, fresh: bool = False) -> str:
         leaves = order.habit == "leaves"

@@ -7,7 +7,6 @@ Each part has a proxy of its own, which must serve normally afterwards and log n
 """
 
 import asyncio
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -21,7 +20,7 @@ from bench.rig import Rig, rigged
 
 MIXED_DEFAULTS = {"timeout": {"attempt": "1s"}}
 EDIT_EVERY = 5
-CYCLE = 40  # seconds, with one blip and one crash of the upstream
+CYCLE = 30  # seconds, with one blip and one crash of the upstream
 MOST_GROWTH_MIB = 3
 MOST_GROWTH_FILES = 25
 MOST_FAILED = 0.01  # of all calls; POSTs, which cannot be retried, are apart
@@ -61,16 +60,16 @@ async def disturb(rig: Rig, second: int) -> None:
         await rig.admin("/metrics")
         await rig.status()
     rig.upstream.in_blip = second % CYCLE in (7, 8)
-    if second % CYCLE == 27:
+    if second % CYCLE == 17:
         rig.upstream.crash()
-    elif second % CYCLE == 29:
+    elif second % CYCLE == 19:
         await rig.upstream.start()
 
 
 def trend(samples: list[float]) -> tuple[float, float]:
-    """The medians of the second quarter and of the last. The first is for warming up."""
+    """The lows of the second quarter and of the last: a leak raises them, and a burst does not."""
     quarter = len(samples) // 4
-    return statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
+    return min(samples[quarter : 2 * quarter]), min(samples[-quarter:])
 
 
 async def play(
