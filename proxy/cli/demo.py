@@ -164,7 +164,7 @@ async def _serve(console: Console, listen: str, admin: str) -> None:
             (
                 f"Make everything fail for {outage}. Twenty callers are held, and then served:",
                 f"curl -s -X POST {direct}/blip\n"
-                f"  curl -Z --parallel-immediate --no-progress-meter {proxied}/items/'[1-20]'",
+                f"  curl -Z --parallel-immediate --no-progress-meter {proxied}/orders/'[1-20]'",
             ),
             (
                 "Restart the upstream. The POST waits and arrives once; see its Proxy-Status:",

@@ -22,7 +22,7 @@ class Flaky:
 
 
 class Playground(Flaky):
-    """Flaky for all but POSTs, which it counts. `POST /blip` and `/restart` start those faults."""
+    """Flaky but for /orders and POSTs. A POST to /blip or /restart starts that fault."""
 
     def __init__(self, random: Random, fault_seconds: float = FAULT_SECONDS) -> None:
         super().__init__(random)
@@ -56,4 +56,6 @@ class Playground(Flaky):
             case "POST", _:
                 self._posts += 1
                 return web.Response(status=201, text=f"POSTs received so far: {self._posts}\n")
+            case _, path if path.startswith("/orders"):
+                return await respond(Reply(200, FLAKY.latency))
         return await super().handle(request)

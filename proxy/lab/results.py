@@ -98,7 +98,7 @@ class TimeAxis:
         pairs = zip(self.means(timeline.error_rate), self.means(timeline.caller_rate), strict=True)
         return [100 * failed / (arrived or 1) for failed, arrived in pairs]
 
-    def _first_steps(self) -> list[float]:
+    def _first_steps(self) -> list[int]:
         return [column * self.steps // self.columns for column in range(self.columns + 1)]
 
     def _split(self, values: Sequence[float]) -> list[list[float]]:
