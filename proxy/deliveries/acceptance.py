@@ -71,7 +71,7 @@ class Acceptance(Exchange):
         if int(request.headers.get("Content-Length", 0)) > LARGEST_BODY:
             raise NotAccepted(*TOO_LARGE)
         if request.caller is not None:
-            request.caller.send_interim(Response(100, b"Continue", []))  # only if it asked
+            request.caller.send_interim(Response.of(100, b"Continue", []))  # only if it asked
 
     async def _read(self, body: Body | None) -> bytearray:
         data = bytearray()

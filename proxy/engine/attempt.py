@@ -55,23 +55,12 @@ class Deadline:
 
 
 class Attempt:
-    fields: Sequence[Field] = ()  # replace the request's fields of the same names
-    cautious = False  # it cannot be repeated, so it must not risk a stale connection
     retry = 0  # how many retries this makes; a connect that the breaker held makes none
     hedge = False
     delay = 0.0  # the backoff before it
     ticket: "Ticket | None" = None
-    abort: Callable[[], object] | None = None
 
-    sent = False
-    written_at: float | None = None
-    ended_at: float | None = None  # when the response's head or the fault came, or it was dropped
-    response: Response | None = None
     fault: Fault | None = None
-    failure: Failure | None = None
-
-    _timer: asyncio.TimerHandle | None = None
-    _deadline_timer: asyncio.TimerHandle | None = None
 
     def __init__(
         self,
@@ -88,6 +77,18 @@ class Attempt:
         self._permits = permits
         self.started_at = loop.time()
         self.waiter: asyncio.Future[None] = loop.create_future()
+        self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
+        self.cautious = False  # it cannot be repeated, so it must not risk a stale connection
+        self.abort: Callable[[], object] | None = None
+        self.sent = False
+        self.written_at: float | None = None
+        self.ended_at: float | None = (
+            None  # by a response's head, a fault or being dropped
+        )
+        self.response: Response | None = None
+        self.failure: Failure | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._deadline_timer: asyncio.TimerHandle | None = None
 
     def written(self) -> None:
         self.written_at = self._loop.time()

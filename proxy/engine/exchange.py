@@ -7,12 +7,12 @@ between, so `close` can free it all, wherever a cancellation lands.
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 from proxy.engine import buffering
-from proxy.engine.attempt import Attempt, Permit
+from proxy.engine.attempt import Attempt
 from proxy.engine.conclusion import annotate, conclude
 from proxy.engine.message import Broken, Request, Response
 from proxy.engine.resume import make_resumable
@@ -31,8 +31,6 @@ TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floo
 
 class Exchange(Waiter):
     # What happened, for the caller's header, the log and the metrics.
-    status = 0  # as given to the caller; 0 if it got nothing
-    stop: Stop | None = None
     error: str | None = None  # the RFC 9209 type, where the proxy answered
     hedges = 0
     fell_back: str | None = None
@@ -40,9 +38,7 @@ class Exchange(Waiter):
     trace: object = None  # the observer's own
 
     last_response: Response | None = None
-    resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
     understudy: "Exchange | None" = None  # the exchange with a fallback upstream
-    belongings: Permit | None = None  # anything else to free at the end
     turned_away = False
     counted = False  # by the breaker
     _delay = 0.0
@@ -52,6 +48,13 @@ class Exchange(Waiter):
         self.request = request
         self.attempts: list[Attempt] = []
         self.started_at = route.loop.time()
+        self.deadline = self.ticket = None
+        self.eventful = False
+        self.permits = ()
+        self.status = 0  # as given to the caller; 0 if it got nothing
+        self.stop: Stop | None = None
+        self.resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
+        self.on_close: Callable[[], None] | None = None  # frees what a fallback holds
 
     async def run(self) -> Response:
         route = self.route
@@ -78,10 +81,8 @@ class Exchange(Waiter):
             attempt.close()
         if self.permits:
             self.free_permits()
-        if self.belongings is not None:
-            self.belongings.free()
-        if self.understudy is not None:
-            self.understudy.close()
+        if self.on_close is not None:
+            self.on_close()
         if self.request.body is not None:
             self.request.body.close()
         if stop is not None:

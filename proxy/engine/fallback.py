@@ -51,6 +51,7 @@ class OtherUpstream(Fallback):
             if not request.body.whole:
                 return None
         understudy = exchange.understudy = self._route.open(request)
+        exchange.on_close = understudy.close
         response = await understudy.run()
         if understudy.stop is None:
             return response
@@ -76,4 +77,4 @@ class Stale(Fallback):
         if key := stale.key_for(self._scope, exchange.request):
             self._store.offer(key, exchange.request, response)
             if isinstance(response.stream, stale.Copying):
-                exchange.belongings = response.stream
+                exchange.on_close = response.stream.free

@@ -14,7 +14,7 @@ def own_response(status: int, fields: Iterable[Field], body: bytes) -> Response:
         reason = HTTPStatus(status).phrase.encode()
     except ValueError:
         reason = b""
-    response = Response(status, reason, list(fields))
+    response = Response.of(status, reason, list(fields))
     response.length = 0
     if status not in (204, 304):
         response.body, response.length = body, len(body)

@@ -88,11 +88,8 @@ class StaleStore:
         earlier = kept.value("age")
         age += int(earlier) if earlier.isdecimal() and len(earlier) < 10 else 0
         framing = [b"age", b"content-length", b"transfer-encoding", b"trailer"]
-        response = own_response(
-            200, [*without(kept.fields, framing), (b"Age", b"%d" % age)], kept.body
-        )
-        response.reason = kept.reason
-        return response
+        fields = [*without(kept.fields, framing), (b"Age", b"%d" % age)]
+        return own_response(200, fields, kept.body)
 
     def offer(self, key: bytes, request: Request, response: Response) -> None:
         """Keeps the response once it is whole, or forgets what it supersedes."""
@@ -102,10 +99,10 @@ class StaleStore:
             if response.status < 500:
                 self._drop(key)
             return
-        reason, fields = response.reason, list(response.fields)
+        fields = list(response.fields)
 
         def keep(body: bytes) -> None:
-            kept = Response(200, reason, fields, body)
+            kept = Response.of(200, b"OK", fields, body)
             self._put(key, varies_by, _variant(request, varies_by), kept)
 
         if response.stream is None:

@@ -25,15 +25,15 @@ class Waiter:
 
     route: "Route"
     request: Request
-    deadline: Deadline | None = None
+    deadline: Deadline | None
 
-    eventful = False  # something failed, waited or was hedged
+    eventful: bool  # something failed, waited or was hedged
     held = 0.0  # seconds spent in lines
     first_held: float | None = None  # by the breaker
     since = 0.0  # when it joined its present line
 
-    permits: tuple[Permit, ...] = ()
-    ticket: "Ticket | None" = None  # one of the permits, if a circuit gave one
+    permits: tuple[Permit, ...]
+    ticket: "Ticket | None"  # one of the permits, if a circuit gave one
 
     _line: "OrderedDict[Self, None] | None" = None
     _woken: "asyncio.Future[Stop | None] | None" = None

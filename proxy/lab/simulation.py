@@ -111,5 +111,5 @@ class World:
         fields = []
         if reply.retry_after and self._contender.sees_retry_after:
             fields.append((b"Retry-After", b"%d" % reply.retry_after))
-        response = Response(reply.status, b"", fields)
+        response = Response.of(reply.status, b"", fields)
         attempt.abort = self.loop.call_later(reply.delay, attempt.answer, response).cancel

@@ -8,19 +8,22 @@ import asyncio
 import logging
 import socket
 import struct
-from functools import cached_property
+from typing import TYPE_CHECKING
 
 from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from proxy.engine.body import Body
-from proxy.engine.message import Broken, Request, Response, without
+from proxy.engine.message import Broken, Request, Response, lines, without
 from proxy.engine.problems import problem, proxy_status
 from proxy.policy.outcome import Fault, Stop
-from proxy.wire.fields import LAST_CHUNK, chunk, lines
+from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.inbound import Inbound, declared_length
 from proxy.wire.intake import Refused
 from proxy.wire.tunnel import FLUSH_LIMIT, Upgraded, close_when_flushed, shut_sending
+
+if TYPE_CHECKING:
+    from proxy.wire.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +44,24 @@ class Payload:
 
 
 class CallerConnection(Inbound):
-    quiet_for = 0.0  # since its last request, as the server's sweep counts it
-    head_pending_for = 0.0
-    _modern = True  # the present request is HTTP/1.1
-    _continue: asyncio.TimerHandle | None = None  # set while the caller waits for its 100
-    _idle: float | None = FLUSH_LIMIT
     _relaying = False  # a head has gone out, and its body is still going
+
+    def __init__(self, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(server, loop)
+        self.quiet_for = 0.0  # since its last request, as the server's sweep counts it
+        self.head_pending_for = 0.0
+        self._modern = True  # the present request is HTTP/1.1
+        self._continue: asyncio.TimerHandle | None = None  # set while the caller waits for its 100
+        self._idle: float | None = FLUSH_LIMIT
 
     @property
     def between_requests(self) -> bool:
         return self._waiter is not None and not self._waiter.done()
 
-    @cached_property
-    def peer(self) -> str | None:
-        name = self.peername
-        return name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        name = transport.get_extra_info("peername")
+        self.peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
+        super().connection_made(transport)
 
     async def start(self) -> None:
         queue, keep_alive = self.queue, True
@@ -95,7 +101,7 @@ class CallerConnection(Inbound):
                 return
             self._stop_expecting()
         if self._modern and not self._relaying:  # an attempt that resumes may bring one too
-            self._write(_head(response, b""))
+            self._write(response.serialize(b"", b""))
 
     def reset(self) -> None:
         """Where the end of the connection would pass for the end of a body, only this is clear."""
@@ -161,7 +167,7 @@ class CallerConnection(Inbound):
             length = None if message.chunked else declared_length(message)
             request.body = Body(Payload(payload), length, quotas)
         if self._modern and message.headers.get("Expect", "").lower() == "100-continue":
-            go_on = Response(100, b"Continue", [])
+            go_on = Response.of(100, b"Continue", [])
             self._continue = self._loop.call_later(CONTINUE_AFTER, self.send_interim, go_on)
 
     def _may_keep_alive(self, message: RawRequestMessage, payload: StreamReader) -> bool:
@@ -174,12 +180,15 @@ class CallerConnection(Inbound):
 
     def _write_whole(self, response: Response, method: str, keep_alive: bool) -> None:
         body = b"" if method == "HEAD" else response.body
-        self._write(_head(response, self._connection_line(keep_alive), body))
+        if keep_alive and self._modern and not (self.queue or self.holding) and self.transport:
+            self.server.outbox.post(self.transport, response.serialize(b"", body))
+        else:
+            self._write(response.serialize(self._connection_line(keep_alive), body))
 
     async def _relay(self, response: Response, keep_alive: bool) -> bool:
         stream = response.stream
         if isinstance(stream, Upgraded):
-            self._write(_head(response, b""))
+            self._write(response.serialize(b"", b""))
             await self._drain()
             if response.upload is not None:
                 await asyncio.wait([response.upload])
@@ -195,7 +204,7 @@ class CallerConnection(Inbound):
             keep_alive = False
             response.fields = _unchunked(response)
         data = chunk(response.body) if chunked else response.body
-        data = _head(response, framing + self._connection_line(keep_alive), data)
+        data = response.serialize(framing + self._connection_line(keep_alive), data)
         response.body = b""
         try:
             while stream is not None:
@@ -252,11 +261,6 @@ class CallerConnection(Inbound):
         if self._continue is not None:
             self._continue.cancel()
             self._continue = None
-
-
-def _head(response: Response, more: bytes, body: bytes = b"") -> bytes:
-    fields = lines(response.fields)
-    return b"HTTP/1.1 %d %b\r\n%b%b\r\n%b" % (response.status, response.reason, fields, more, body)
 
 
 def _unchunked(response: Response) -> list[tuple[bytes, bytes]]:

@@ -47,7 +47,8 @@ class Connection(asyncio.Protocol):
 
     def send(self, attempt: Attempt, head: bytes) -> None:
         request = attempt.request
-        self._attempt, attempt.abort, attempt.sent = attempt, self.abort, True
+        self._attempt = attempt
+        attempt.abort, attempt.sent = self.abort, True
         self._reader.expect(request, self._pool.quotas.limits.header_size)
         self.active_at = attempt.started_at
         self._silence_limit = attempt.timeout.idle or FOREVER
@@ -55,14 +56,14 @@ class Connection(asyncio.Protocol):
             self._set_timer(self.active_at + self._silence_limit)
         body = request.body
         if body is None:
-            self.transport.write(head)
+            self._pool.outbox.post(self.transport, head)
         elif body.inline is None:
             self.transport.write(head)
             self._upload = asyncio.create_task(self._send_body(attempt, body))
             return
         else:
             framed = chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
-            self.transport.write(head + framed)
+            self._pool.outbox.post(self.transport, head + framed)
         attempt.written()
 
     def abort(self) -> None:
@@ -120,7 +121,6 @@ class Connection(asyncio.Protocol):
             self.eof_received()
         self._fail(Fault.CERTIFICATE if is_certificate_error(exc) else Fault.RESET)
         self._set_timer(FOREVER)
-        self._reader.close()
 
     def pause_writing(self) -> None:
         self._writable = self._loop.create_future()
@@ -158,8 +158,6 @@ class Connection(asyncio.Protocol):
             self._release()
 
     def _response_ended(self, response: Response) -> None:
-        if response.chunked:
-            response.trailers = self._reader.trailers
         if self._download is not None:
             self._download.end()
             self._download = None

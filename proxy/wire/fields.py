@@ -1,6 +1,4 @@
-"""Header fields that a proxy must not simply pass on, and how a head is written."""
-
-from collections.abc import Iterable
+"""Header fields that a proxy must not simply pass on, and the framing of heads and chunks."""
 
 from proxy.engine.message import without
 from proxy.policy.settings import Field
@@ -19,8 +17,7 @@ HOP_BY_HOP = frozenset(
 )
 FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 LAST_CHUNK = b"0\r\n\r\n"
-
-_join_field = b": ".join
+BLANK_LINE = b"\r\n\r\n"  # ends every head, and every chunked body
 
 
 def is_forwarding(lower_name: bytes) -> bool:
@@ -36,13 +33,15 @@ def without_nominated(fields: list[Field], connection: bytes) -> list[Field]:
     return without(fields, set(tokens(connection.lower())) - FRAMING - {b"host", b"upgrade"})
 
 
-def lines(fields: Iterable[Field]) -> bytes:
-    block = b"\r\n".join(map(_join_field, fields))
-    return block + b"\r\n" if block else b""
-
-
-def size(fields: Iterable[Field]) -> int:
-    return sum(len(name) + len(value) + 4 for name, value in fields)
+def past_blank_line(before: bytes | bytearray, data: bytes, start: int) -> int:
+    """Where the next blank line ends, which may have begun in `before`; or else the end."""
+    if before:
+        before = before[-3:]
+        found = (before + data[start : start + 3]).find(BLANK_LINE)
+        if found >= 0:
+            return start + found + 4 - len(before)
+    found = data.find(BLANK_LINE, start)
+    return found + 4 if found >= 0 else len(data)
 
 
 def chunk(data: bytes) -> bytes:

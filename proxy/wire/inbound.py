@@ -20,6 +20,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from proxy.engine.message import Broken
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
+from proxy.wire.fields import past_blank_line
 from proxy.wire.intake import Refused
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 READ_BUFFER = 16 * KIB  # aiohttp pauses reading at twice this
 MOST_PIPELINED = 16
-BLANK_LINE = b"\r\n\r\n"  # ends every head, and every chunked body
 NO_LIMIT = 2**30
 
 _NOT_A_LINE_END = re.compile(rb"[^\r\n]")
@@ -37,11 +37,7 @@ class Inbound(web.RequestHandler):
     """Fills `queue` with requests, and lastly perhaps with the reason to refuse the next one."""
 
     half_closed = False
-    deaf = False  # nothing more that the caller sends is wanted
-    holding = False  # input is set aside, behind a full queue or an offer to upgrade
     answered = False  # the caller has its response, and only its upload is still going
-    last_message: RawRequestMessage | None = None
-    _open_payload: StreamReader | None = None
     _body_left = 0  # of a Content-Length
     _body_end = b""  # a chunked body's latest bytes
     _framing_bytes = 0  # received since a chunked body last grew
@@ -58,6 +54,10 @@ class Inbound(web.RequestHandler):
         self.queue: deque[tuple[RawRequestMessage | Refused, StreamReader]] = self._messages  # type: ignore[assignment]
         self.partial_head = bytearray()
         self._renew_parser()
+        self.deaf = False  # nothing more that the caller sends is wanted
+        self.holding = False  # input is set aside, behind a full queue or an offer to upgrade
+        self.last_message: RawRequestMessage | None = None
+        self._open_payload: StreamReader | None = None
 
     def data_received(self, data: bytes) -> None:
         start, size = 0, len(data)
@@ -118,7 +118,7 @@ class Inbound(web.RequestHandler):
         if not partial and data[start] in b"\r\n":
             found = _NOT_A_LINE_END.search(data, start)
             return found.start() if found else len(data)
-        end = _past_blank_line(partial, data, start)
+        end = past_blank_line(partial, data, start)
         piece, limit = data[start:end], self.server.head_limit
         if len(partial) + end - start > limit:
             self.refuse(_too_large(line_ended=b"\n" in (partial + piece)[:limit]))
@@ -147,7 +147,7 @@ class Inbound(web.RequestHandler):
             self._body_left -= len(piece)
             self._feed(piece)
         else:
-            piece = data[start : _past_blank_line(self._body_end, data, start)]
+            piece = data[start : past_blank_line(self._body_end, data, start)]
             self._body_end = (self._body_end + piece[-3:])[-3:]
             size = payload.total_bytes
             self._feed(piece)
@@ -194,17 +194,6 @@ class Inbound(web.RequestHandler):
 def declared_length(message: RawRequestMessage) -> int:
     """For a request with a body. `int` refuses thousands of digits, even if they are zeros."""
     return int(message.headers["Content-Length"].lstrip("0"))
-
-
-def _past_blank_line(before: bytes | bytearray, data: bytes, start: int) -> int:
-    """Where the next blank line ends, which may have begun in `before`; or else the end."""
-    if before:
-        before = before[-3:]
-        found = (before + data[start : start + 3]).find(BLANK_LINE)
-        if found >= 0:
-            return start + found + 4 - len(before)
-    found = data.find(BLANK_LINE, start)
-    return found + 4 if found >= 0 else len(data)
 
 
 def _too_large(line_ended: bool) -> Refused:

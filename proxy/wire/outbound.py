@@ -1,9 +1,9 @@
 """The head that an upstream gets: the caller's own, with the changes that the policy asks for."""
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Request, encode, overridden
+from proxy.engine.message import Request, encode, lines, overridden
 from proxy.policy.settings import Field, Upstream, Url
-from proxy.wire.fields import is_forwarding, lines
+from proxy.wire.fields import is_forwarding
 
 
 class HeadWriter:
@@ -21,23 +21,27 @@ class HeadWriter:
         self._set = upstream.set_headers
         self._removed = {encode(name) for name in upstream.remove_headers}
         self._edits = bool(self._host or self._set or self._removed)
+        # A sidecar mostly has one caller, so the last one's lines are kept.
+        self._peer: str | None = None
+        self._named: str | None = None
+        self._forwarding = b""
 
     def head(self, attempt: Attempt) -> bytes:
         request = attempt.request
-        target, fields, added = request.target, request.fields, ""
+        target, fields, added = request.target, request.fields, b""
         if self._base_path and target != "*":
             target = self._base_path + target
         if self._edits or request.forwarded or request.host is None:
             fields = self._edited(request)
         elif self._forwards:
-            added = _forwarding_lines(request)
+            if request.peer != self._peer or request.host != self._named:
+                self._peer, self._named = request.peer, request.host
+                self._forwarding = lines(_forwarding_fields(request))
+            added = self._forwarding
         if attempt.fields:
             fields = overridden(fields, attempt.fields)
-        return b"%b%b%b\r\n" % (
-            encode(f"{request.method} {target} HTTP/1.1\r\n"),
-            lines(fields),
-            encode(added),
-        )
+        first_line = encode(f"{request.method} {target} HTTP/1.1\r\n")
+        return b"".join((first_line, lines(fields), added, b"\r\n"))
 
     def _edited(self, request: Request) -> list[Field]:
         fields = request.fields
@@ -54,19 +58,16 @@ class HeadWriter:
         return overridden(fields, self._set) if self._set else fields
 
 
-def _forwarding_lines(request: Request) -> str:
-    """As text, since formatting it at once is far cheaper than building three fields."""
-    caller = f"X-Forwarded-For: {request.peer}\r\n" if request.peer else ""
-    host = f"X-Forwarded-Host: {request.host}\r\n" if request.host else ""
-    return f"{caller}X-Forwarded-Proto: http\r\n{host}"
+def _forwarding_fields(request: Request) -> list[Field]:
+    values = {b"For": request.peer, b"Proto": "http", b"Host": request.host}
+    return [(b"X-Forwarded-" + part, encode(value)) for part, value in values.items() if value]
 
 
 def _with_forwarding(fields: list[Field], request: Request) -> list[Field]:
     """A trusted proxy's list of callers is extended, and its word on the rest stands."""
     fields = list(fields)
     present = {name.lower(): index for index, (name, _) in enumerate(fields)}
-    for line in encode(_forwarding_lines(request)).splitlines():
-        name, _, value = line.partition(b": ")
+    for name, value in _forwarding_fields(request):
         index = present.get(name.lower())
         if index is None:
             fields.append((name, value))

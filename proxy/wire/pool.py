@@ -12,6 +12,7 @@ from proxy.wire.connection import FOREVER, Connection
 from proxy.wire.dialer import Dialer, DialError
 from proxy.wire.links import LinkRewriter
 from proxy.wire.outbound import HeadWriter
+from proxy.wire.outbox import Outbox
 
 # A request that cannot be repeated must not meet a connection that the upstream is just closing.
 # gunicorn closes idle ones after 2 s, and uvicorn after 5 s.
@@ -33,6 +34,7 @@ class Pool:
         self.max_age = upstream.max_connection_age or FOREVER
         self.idle: dict[Connection, None] = {}  # the most recently used is last
         self.open = 0
+        self.outbox = Outbox()
         self.retired = False
         self._cautious_idle = CAUTIOUS_IDLE_NEARBY if url.nearby else CAUTIOUS_IDLE
         self._head = writer.head

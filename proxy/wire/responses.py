@@ -1,18 +1,26 @@
-"""Reading an upstream's responses with httptools, which has no limits, HEAD mode or EOF call."""
+"""Reading an upstream's responses.
+
+httptools checks each head, but has no limits, no HEAD mode and no call for the end of a stream, and
+a callback for each header is slow. So the head is kept as it came, and the few fields that matter
+here are found in it with one search.
+"""
 
 import re
-from collections.abc import Callable
 
 import httptools
 
 from proxy.engine.message import Broken, Request, Response
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import Field
 from proxy.wire import fields as rules
+from proxy.wire.chunks import ChunkReader
+from proxy.wire.fields import BLANK_LINE, past_blank_line
 
-_NOTABLE = rules.HOP_BY_HOP | rules.FRAMING
+_NOTABLE_LINE = re.compile(
+    rb"\r\n(?:%b):[^\r]*" % b"|".join(sorted(rules.HOP_BY_HOP | rules.FRAMING)), re.IGNORECASE
+)
 _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout *= *([0-9]{1,9})", re.IGNORECASE)
 _BODILESS = (204, 304)
+_UNTIL_CLOSE = -1
 
 
 class ResponseReader:
@@ -24,131 +32,141 @@ class ResponseReader:
         self.reusable = False
         self.idle_hint: int | None = None  # from Keep-Alive
         self.upgrade_tail: bytes | None = None  # what came after a 101
-        self.trailers: list[Field] = []
-        self._pieces: list[bytes] = []
-        self.on_body: Callable[[bytes], None] = self._pieces.append
-        self._parser: httptools.HttpResponseParser | None = None
+        self._parser = httptools.HttpResponseParser(None)
+        self._partial_head = bytearray()
         self._request: Request | None = None
-        self._skipped_body = False
-        self._bodiless_bytes = 0  # received since the body last grew: heads, trailers, extensions
-        self._head_limit = 0
+        self._head_room = 0  # interim heads count too, or they could be endless
+        self._body_left = 0
+        self._chunks: ChunkReader | None = None
 
     def expect(self, request: Request, head_limit: int) -> None:
-        if self._parser is None or self._skipped_body:
-            self._parser = httptools.HttpResponseParser(self)
-        self._request, self._head_limit = request, head_limit
-        self.complete = self._skipped_body = False
-        self._bodiless_bytes = 0
+        self._request = request
+        self._head_room = head_limit
+        self.complete = False
 
     def feed(self, data: bytes) -> bytes:
         """Gives the part of the body that was in `data`. Raises `Broken`."""
-        assert self._parser is not None
-        self._bodiless_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self.upgrade_tail = data[upgrade.args[0] :]
-        except httptools.HttpParserError as error:
-            if isinstance(error.__context__, Broken):
-                raise error.__context__ from None
-            if not self.complete:
-                raise Broken(Fault.MALFORMED) from None
-            self.reusable = False  # the response is sound, but something follows it
-        pieces = self._pieces
-        if self._skipped_body:
-            self.reusable &= not pieces and data.endswith(b"\r\n\r\n")
-            pieces.clear()
-        if pieces:
-            self._bodiless_bytes = 0
-            body = b"".join(pieces)
-            pieces.clear()
-            return body
-        if self._bodiless_bytes > self._head_limit and not self.complete:
-            # A head may just have ended, and is then measured already.
-            if self.response is None or self._bodiless_bytes > len(data):
-                raise Broken(Fault.HEAD_TOO_LARGE)
-            self._bodiless_bytes = 0
-        return b""
+        while self.response is None:
+            if not data:
+                return b""
+            data = self._read_head(data)
+        left = self._body_left
+        if left == _UNTIL_CLOSE:
+            return data
+        if self._chunks is not None:
+            return self._read_chunks(self._chunks, self.response, data)
+        if self.response.status == 101:
+            self.upgrade_tail, data = data, b""
+        elif len(data) > left:
+            self.reusable, data = False, data[:left]  # sound, but something follows it
+        self._parser.feed_data(data)
+        self._body_left = left = left - len(data)
+        self.complete = not left
+        return data
 
     @property
     def ends_with_connection(self) -> bool:
-        response = self.response
-        return response is not None and response.length is None and not response.chunked
+        return self._body_left == _UNTIL_CLOSE
 
     def forget(self) -> None:
         self.response = self._request = None
 
-    def close(self) -> None:
-        self._parser = None  # it refers back to us
-
-    def on_message_begin(self) -> None:
-        if self.complete:
-            raise ValueError("a response that nobody asked for")
-        self._reason = self._nominated = self._coding = b""
-        self._fields: list[Field] = []
-        self._length: int | None = None
-
-    def on_status(self, reason: bytes) -> None:
-        self._reason += reason
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        lower = name.lower()
-        if lower not in _NOTABLE:
-            self._fields.append((name, value))
-        elif self.response is not None:
-            pass  # no trailer may change the framing
-        elif lower == b"content-length":
-            self._length = int(value)
-            self._fields.append((name, value))
-        elif lower == b"connection" and value == b"keep-alive":
-            pass
-        else:
-            self._on_rare_header(lower, name, value)
-
-    def on_headers_complete(self) -> None:
-        parser, request, fields = self._parser, self._request, self._fields
-        assert parser is not None and request is not None
-        status = parser.get_status_code()
-        if self._bodiless_bytes > self._head_limit and self._head_size() > self._head_limit:
+    def _read_head(self, data: bytes) -> bytes:
+        """Gives what follows the head."""
+        partial = self._partial_head
+        if not partial and data[0] in b"\r\n":
+            rest = data.lstrip(b"\r\n")
+            self._head_room -= len(data) - len(rest)
+            data = rest
+        end = past_blank_line(partial, data, 0)
+        head = data[:end]
+        self._head_room -= end
+        if self._head_room < 0:
             raise Broken(Fault.HEAD_TOO_LARGE)
-        if self._nominated:
-            fields = rules.without_nominated(fields, self._nominated)
-        response = Response(status, self._reason, fields)
-        if status < 200:
-            agreed = request.upgrade and parser.should_upgrade()
-            if status < 100 or self._length or self._coding or (status == 101 and not agreed):
-                raise Broken(Fault.MALFORMED)
-            if status != 101:
-                if request.caller is not None:
-                    request.caller.send_interim(response)
-                return
-        self.response, self.reusable = response, parser.should_keep_alive()
-        if status in _BODILESS or request.method == "HEAD":
-            response.length = 0
-            self.complete = self._skipped_body = True
-        elif self._coding:
-            response.chunked = rules.tokens(self._coding.lower())[-1] == b"chunked"
-            self._fields = self.trailers = []
+        try:
+            self._parser.feed_data(head)
+        except httptools.HttpParserUpgrade:
+            pass
+        except httptools.HttpParserError:
+            raise Broken(Fault.MALFORMED) from None
+        if partial or not head.endswith(BLANK_LINE):
+            partial += head
+            if not partial.endswith(BLANK_LINE):
+                return b""
+            head = bytes(partial)
+            partial.clear()
+        self._on_head(head)
+        return data[end:]
+
+    def _on_head(self, head: bytes) -> None:
+        status, version = self._parser.get_status_code(), head[:9]
+        length, coding, options = None, b"", b""
+        self.reusable = version == b"HTTP/1.1 "
+        if not self.reusable and version != b"HTTP/1.0 ":
+            raise Broken(Fault.MALFORMED)
+        for line in _NOTABLE_LINE.findall(head):
+            name, _, value = line.lower().partition(b":")
+            if name == b"\r\ncontent-length":
+                length = _length(value)
+            elif name == b"\r\ntransfer-encoding":
+                coding = value.strip()
+                if not coding:  # the parser would pass over it, and the caller might not
+                    raise Broken(Fault.MALFORMED)
+            elif status != 101 or name not in (b"\r\nconnection", b"\r\nupgrade"):
+                head = head.replace(line, b"", 1)
+                if name.endswith(b"connection"):  # the parser heeds Proxy-Connection too
+                    options += value + b","
+                elif name == b"\r\nkeep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(value)):
+                    self.idle_hint = int(hint[1])
+        response = Response(status, head[9:-2])
+        if options == b" keep-alive,":
+            self.reusable = True
+        elif options:
+            self._apply_options(response, options)
+        request = self._request
+        assert request is not None
+        if length is None or status < 200 or status in _BODILESS or request.method == "HEAD":
+            self._frame_otherwise(request, response, length, coding)
         else:
-            response.length = self._length
+            self.response = response
+            self._body_left = response.length = length
 
-    def on_message_complete(self) -> None:
-        self.complete = self.response is not None
+    def _apply_options(self, response: Response, options: bytes) -> None:
+        tokens = set(rules.tokens(options))
+        self.reusable = b"close" not in tokens and (self.reusable or b"keep-alive" in tokens)
+        if tokens - {b"", b"close", b"keep-alive"}:
+            response.fields = rules.without_nominated(response.fields, options)
 
-    def _on_rare_header(self, lower: bytes, name: bytes, value: bytes) -> None:
-        assert self._parser is not None
-        switching = self._parser.get_status_code() == 101
-        if lower == b"transfer-encoding":
-            if not value.strip():  # the parser would pass over it, and the caller might not
-                raise Broken(Fault.MALFORMED)
-            self._coding = value
-            self._fields.append((name, value))
-        elif switching and lower in (b"connection", b"upgrade"):
-            self._fields.append((name, value))
-        elif lower == b"connection":
-            self._nominated += b"," + value
-        elif lower == b"keep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(value)):
-            self.idle_hint = int(hint[1])
+    def _frame_otherwise(
+        self, request: Request, response: Response, length: int | None, coding: bytes
+    ) -> None:
+        status, agreed = response.status, request.upgrade and self._parser.should_upgrade()
+        self._parser = httptools.HttpResponseParser(None)  # the old one may be awaiting a body
+        if status < 200 and (status < 100 or length or coding or (status == 101 and not agreed)):
+            raise Broken(Fault.MALFORMED)
+        if status < 200 and status != 101:
+            if request.caller is not None:
+                request.caller.send_interim(response)
+            return
+        self.response = response
+        if status in _BODILESS or (request.method == "HEAD" and status != 101):
+            response.length = 0
+        elif rules.tokens(coding)[-1] == b"chunked":
+            response.chunked, self._chunks = True, ChunkReader(self._head_room)
+        elif status != 101:
+            self._body_left = _UNTIL_CLOSE
 
-    def _head_size(self) -> int:
-        return len(self._reason) + len(self._nominated) + rules.size(self._fields)
+    def _read_chunks(self, chunks: ChunkReader, response: Response, data: bytes) -> bytes:
+        body = chunks.feed(data)
+        if chunks.complete:
+            self.complete, self._chunks = True, None
+            self.reusable &= not chunks.overrun
+            response.trailers = chunks.trailers
+        return body
+
+
+def _length(value: bytes) -> int:
+    try:
+        return int(value)
+    except ValueError:  # thousands of leading zeros
+        raise Broken(Fault.MALFORMED) from None

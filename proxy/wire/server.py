@@ -15,6 +15,7 @@ from proxy.engine.quota import Quotas
 from proxy.policy.settings import Address
 from proxy.wire.caller import CallerConnection
 from proxy.wire.intake import Intake, Refused
+from proxy.wire.outbox import Outbox
 
 BACKLOG = 4096
 SWEEP = 1.0
@@ -53,6 +54,7 @@ class Server(web.Server):
     ) -> None:
         super().__init__(_unused, handler_cancellation=True)
         self.quotas = quotas
+        self.outbox = Outbox()
         self.on_refusal = on_refusal
         self.draining = False  # every response says `Connection: close`
         self.use(intake)
