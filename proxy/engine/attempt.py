@@ -82,9 +82,7 @@ class Attempt:
         self.abort: Callable[[], object] | None = None
         self.sent = False
         self.written_at: float | None = None
-        self.ended_at: float | None = (
-            None  # by a response's head, a fault or being dropped
-        )
+        self.ended_at: float | None = None  # by a response's head, a fault or being dropped
         self.response: Response | None = None
         self.failure: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -43,6 +43,7 @@ class Breaker:
         self.attempt_timeout: float | None = None
         self.circuits: dict[str, Circuit] = {}
         self.streaks = Streaks(breaker.failures)
+        self.wary = False  # there are streaks or circuits; while not, requests skip the breaker
         self.openings = 0
         self._route_name = route_name
         self._upstream = upstream
@@ -64,13 +65,15 @@ class Breaker:
         if self._upstream.down_since is not None and exchange.route.waits_for_address:
             self._upstream.on_recovery[self._address_up] = None
             return self._open(ADDRESS, self._upstream.down_since)
+        if not self.circuits:
+            return None
         keys = (*exchange.prefixes, ADDRESS)
         found = [self.circuits[key] for key in keys if key in self.circuits]
         return next((each for each in found if each.open), found[0] if found else None)
 
     def time_left(self, exchange: "Exchange") -> float:
         """Until what holds this request has been open for max_wait."""
-        circuit = self.circuit_for(exchange) if self.circuits else None
+        circuit = self.circuit_for(exchange)
         if circuit is None or not circuit.open:
             return FOREVER
         return circuit.opened_at + self.settings.max_wait - self._loop.time()
@@ -121,6 +124,7 @@ class Breaker:
                 self.streaks.reopen(ticket.circuit.key, now)
         elif succeeded:
             self.streaks.succeeded(path, sent, now)
+        self.wary = bool(self.streaks.table or self.circuits)
         if not self.circuits and not self.streaks.open:
             return
         self._follow_streaks(path)
@@ -177,6 +181,7 @@ class Breaker:
         else:
             circuit.reopen(since)
         self.openings += 1
+        self.wary = True
         self._next_probe = self._loop.time() + PROBE_SOONEST
         self._tick_within(TICK)
         log.warning("breaker opened", extra=self._about(circuit))

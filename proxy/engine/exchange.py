@@ -119,7 +119,7 @@ class Exchange(Waiter):
         if request.stamp is not None:
             attempt.fields = (*attempt.fields, *request.stamp(attempt))
         breaker = route.gate.breaker
-        if breaker is not None and breaker.streaks.table:
+        if breaker is not None and breaker.wary:
             breaker.streaks.sent(self.prefixes, attempt)
         server.endpoint.send(attempt)
         if self.deadline is not None and attempt.ended_at is None:

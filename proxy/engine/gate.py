@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Gate:
     """What it grants goes into `exchange.permits`, and from there to the attempt."""
 
+    __slots__ = ("_counts", "_slots", "_upstream", "breaker", "bulkhead", "pacer")
+
     def __init__(
         self,
         upstream: Upstream,
@@ -35,7 +37,7 @@ class Gate:
         breaker = self.breaker
         if (
             breaker is not None
-            and (breaker.circuits or self._upstream.down_since is not None)
+            and (breaker.wary or self._upstream.down_since is not None)
             and breaker.circuit_for(exchange) is not None
         ):
             return False
@@ -67,7 +69,7 @@ class Gate:
         failure, breaker = attempt.failure, self.breaker
         if failure is not None and failure.fault and failure.unreachable and self._counts:
             self._upstream.unreachable(attempt.server, failure.fault)
-        if breaker is not None and (failure or breaker.streaks.table or breaker.circuits):
+        if breaker is not None and (failure is not None or breaker.wary):
             breaker.report(exchange, attempt)
         if self.pacer is not None and attempt.response is not None and attempt.ended_at is not None:
             refused = attempt.response.status == 429 or bool(failure and failure.too_many)

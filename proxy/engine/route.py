@@ -24,7 +24,7 @@ from proxy.policy import settings
 from proxy.policy.budget import Budget
 from proxy.policy.classify import knows_unprocessed, suspect_statuses
 from proxy.policy.outcome import Stop
-from proxy.policy.retry import READS, lacks_key
+from proxy.policy.retry import lacks_key, repeated_reads
 
 
 class Observer:
@@ -69,8 +69,7 @@ class Route:
         self.loop = asyncio.get_running_loop()
 
         self.suspect_statuses = suspect_statuses(policy.retry)
-        resends = policy.retry.max_retries and "reset" in policy.retry.errors
-        self.repeated_reads = policy.retry.idempotent_methods & READS if resends else ()
+        self.repeated_reads = repeated_reads(policy.retry)
         self.waits_for_address = "connect" in policy.retry.errors
         self._needs_keys = policy.retry.idempotency_key in ("require", "generate")
 

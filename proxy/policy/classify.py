@@ -1,6 +1,7 @@
 """Whether an attempt failed, and if so whether the failure is transient."""
 
 from collections.abc import Callable, Container
+from functools import lru_cache
 
 from proxy.policy import signals
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
@@ -15,6 +16,7 @@ _FINAL_FAULTS = {
 }
 
 
+@lru_cache(64)
 def suspect_statuses(retry: Retry) -> Container[int]:
     """A response with any other status is accepted without a closer look."""
     statuses = retry.statuses | retry.unprocessed_statuses

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from proxy.policy import backoff
 from proxy.policy.budget import Budget
@@ -37,6 +38,13 @@ class Traits:
     @property
     def repeatable(self) -> bool:
         return self.idempotent or self.keyed
+
+
+@lru_cache(64)  # many routes then share one set, which stays in the processor's cache
+def repeated_reads(retry: Retry) -> frozenset[str]:
+    """The methods that are sure to be sent again after a reset."""
+    resends = retry.max_retries and "reset" in retry.errors
+    return retry.idempotent_methods & READS if resends else frozenset()
 
 
 def has_key(headers: Mapping[str, str]) -> bool:

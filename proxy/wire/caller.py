@@ -8,7 +8,7 @@ import asyncio
 import logging
 import socket
 import struct
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
@@ -59,9 +59,12 @@ class CallerConnection(Inbound):
         return self._waiter is not None and not self._waiter.done()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """aiohttp's would also set TCP_NODELAY, slowly, which both event loops have done."""
+        self.transport = cast(asyncio.Transport, transport)
         name = transport.get_extra_info("peername")
         self.peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
-        super().connection_made(transport)
+        self.server.connection_made(self, self.transport)
+        self._task_handler = self._loop.create_task(self.start())
 
     async def start(self) -> None:
         queue, keep_alive = self.queue, True

@@ -43,13 +43,7 @@ class Inbound(web.RequestHandler):
     _framing_bytes = 0  # received since a chunked body last grew
 
     def __init__(self, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(
-            server,
-            loop=loop,
-            keepalive_timeout=0,  # the server's sweep does this without a timer for each caller
-            tcp_keepalive=False,
-            access_log=None,  # type: ignore[arg-type]
-        )
+        super().__init__(server, loop=loop, access_log=None)  # type: ignore[arg-type]
         self.server = server
         self.queue: deque[tuple[RawRequestMessage | Refused, StreamReader]] = self._messages  # type: ignore[assignment]
         self.partial_head = bytearray()

@@ -49,6 +49,8 @@ _notable = NotableNames()
 class Destination:
     """`open` is the route's own, or that of something in front of it."""
 
+    __slots__ = ("adds_headers", "has_base", "open", "prefix", "route")
+
     def __init__(self, route: Route, open: Callable[[Request], Exchange] | None = None) -> None:
         self.route = route
         self.open = open or route.open
@@ -88,7 +90,7 @@ class Intake:
                 fields.append(field)
             elif name != b"connection":
                 self._on_notable(request, name, field, message)
-            elif field[1] != b"keep-alive":
+            elif field[1].lower() not in (b"keep-alive", b"close"):
                 nominated += b"," + field[1]
         if nominated:
             request.fields = rules.without_nominated(fields, nominated)

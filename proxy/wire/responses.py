@@ -6,6 +6,7 @@ here are found in it with one search.
 """
 
 import re
+from functools import lru_cache
 
 import httptools
 
@@ -15,10 +16,14 @@ from proxy.wire import fields as rules
 from proxy.wire.chunks import ChunkReader
 from proxy.wire.fields import BLANK_LINE, past_blank_line
 
+_NOTABLE = sorted(rules.HOP_BY_HOP | rules.FRAMING)
+# Looking at the first letter spares most lines a comparison with each name.
 _NOTABLE_LINE = re.compile(
-    rb"\r\n(?:%b):[^\r]*" % b"|".join(sorted(rules.HOP_BY_HOP | rules.FRAMING)), re.IGNORECASE
+    rb"\r\n(?=[%b])(?:%b):[^\r]*" % (bytes(name[0] for name in _NOTABLE), b"|".join(_NOTABLE)),
+    re.IGNORECASE,
 )
 _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout *= *([0-9]{1,9})", re.IGNORECASE)
+_OPTIONS = {b"connection", b"proxy-connection"}  # the parser heeds both
 _BODILESS = (204, 304)
 _UNTIL_CLOSE = -1
 
@@ -105,21 +110,21 @@ class ResponseReader:
         if not self.reusable and version != b"HTTP/1.0 ":
             raise Broken(Fault.MALFORMED)
         for line in _NOTABLE_LINE.findall(head):
-            name, _, value = line.lower().partition(b":")
-            if name == b"\r\ncontent-length":
+            name, value = _split(line)
+            if name == b"content-length":
                 length = _length(value)
-            elif name == b"\r\ntransfer-encoding":
-                coding = value.strip()
+            elif name == b"transfer-encoding":
+                coding = value
                 if not coding:  # the parser would pass over it, and the caller might not
                     raise Broken(Fault.MALFORMED)
-            elif status != 101 or name not in (b"\r\nconnection", b"\r\nupgrade"):
+            elif status != 101 or name not in (b"connection", b"upgrade"):
                 head = head.replace(line, b"", 1)
-                if name.endswith(b"connection"):  # the parser heeds Proxy-Connection too
-                    options += value + b","
-                elif name == b"\r\nkeep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(value)):
+                if name in _OPTIONS:
+                    options = options + b"," + value if options else value
+                elif name == b"keep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(value)):
                     self.idle_hint = int(hint[1])
         response = Response(status, head[9:-2])
-        if options == b" keep-alive,":
+        if options == b"keep-alive":
             self.reusable = True
         elif options:
             self._apply_options(response, options)
@@ -163,6 +168,12 @@ class ResponseReader:
             self.reusable &= not chunks.overrun
             response.trailers = chunks.trailers
         return body
+
+
+@lru_cache(64)  # an upstream sends the same few again and again
+def _split(line: bytes) -> tuple[bytes, bytes]:
+    name, _, value = line.lower().partition(b":")
+    return name.strip(), value.strip()
 
 
 def _length(value: bytes) -> int:
