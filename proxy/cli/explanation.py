@@ -1,6 +1,5 @@
 """What `explain` says. Verdicts and waits come from `proxy.policy`, as they do when serving."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,12 +8,14 @@ from multidict import CIMultiDict
 from proxy.cli.forecast import Row, forecast, protections
 from proxy.config import keys
 from proxy.config.display import as_data, one_line
+from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.classify import classify_fault, knows_unprocessed
-from proxy.policy.durations import format_duration, parse_duration
+from proxy.policy.durations import format_duration
 from proxy.policy.outcome import Failure, Fault, Reach
 from proxy.policy.retry import Ledger, Traits, has_key, lacks_key
-from proxy.policy.routing import Router, leaves_base, match_path, strip_prefix
-from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream, UpstreamFallback
+from proxy.policy.routing import Router
+from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream
+from proxy.policy.targets import match_path
 
 Section = tuple[str, list[Row]]
 
@@ -36,17 +37,15 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
         return
     upstreams = {upstream.name: upstream for upstream in settings.upstreams}
     upstream = upstreams[route.upstream]
-    reached = [upstream]
-    if isinstance(route.policy.fallback, UpstreamFallback):
-        reached.append(upstreams[route.policy.fallback.upstream])
-    target = question.target
-    sent = strip_prefix(target, route.match.prefix or "") if route.strip_prefix else target
+    try:
+        policy, tightened = _tighten(route.policy, question.headers)
+        sent = Screen(route, upstreams).admit(question.method, question.target, question.headers)
+    except Refused as refused:
+        yield "Route", [request, *_route_rows(route, upstream, None)]
+        yield "Refused", [("answer", f"{refused.status}: {refused.detail}")]
+        return
     yield "Route", [request, *_route_rows(route, upstream, sent)]
     yield "Policy", list(_policy_rows(route.policy))
-    if refusal := _refusal(route, reached, question, sent):
-        yield "Refused", [("answer", refusal)]
-        return
-    policy, tightened = _tighten(route.policy, question.headers)
     if policy.deliver:
         yield "Delivery", list(forecast(policy, repeats=True))
     else:
@@ -80,33 +79,14 @@ def _policy_rows(policy: Policy) -> Iterator[Row]:
             yield name, one_line(data)
 
 
-def _refusal(
-    route: Route, reached: list[Upstream], question: Question, sent: str | None
-) -> str | None:
-    headers, retry = question.headers, route.policy.retry
-    if not re.fullmatch("[0-9]{1,9}", headers.get("retry-proxy-retries", "0")):
-        return "400: Retry-Proxy-Retries must be a whole number"
-    if parse_duration(headers.get("retry-proxy-timeout", "0")) is None:
-        return "400: Retry-Proxy-Timeout must be a duration with a unit"
-    if question.method == "TRACE" and any(upstream.set_headers for upstream in reached):
-        return "405: TRACE would echo set_headers"
-    if sent is None:
-        return "400: the target's dot segments make it unclear where its prefix ends"
-    if leaves_base(sent) and any(url.base_path for each in reached for url in each.urls):
-        return "400: the target's dot segments would leave the upstream's base path"
-    if retry.idempotency_key == "require" and lacks_key(retry, question.method, headers):
-        return "400: this route requires an Idempotency-Key"
-    return None
-
-
 def _tighten(policy: Policy, headers: CIMultiDict[str]) -> tuple[Policy, list[Row]]:
     """The policy as the caller's two headers leave it."""
     rows = []
-    if asked := headers.get("retry-proxy-retries"):
-        retries = min(int(asked), policy.retry.max_retries)
+    if (asked := headers.get("retry-proxy-retries")) is not None:
+        retries = min(asked_retries(asked), policy.retry.max_retries)
         policy = replace(policy, retry=replace(policy.retry, max_retries=retries))
         rows.append(("Retry-Proxy-Retries", f"max_retries is {retries} for this request"))
-    if seconds := parse_duration(headers.get("retry-proxy-timeout", "")):
+    if seconds := asked_timeout(headers.get("retry-proxy-timeout", "0")):
         total = min(seconds, policy.timeout.total or seconds)
         policy = replace(policy, timeout=replace(policy.timeout, total=total))
         limit = format_duration(total)

@@ -149,7 +149,8 @@ def _assemble(values: Values, root: Place) -> Settings:
     changes = {
         name: inherit(getattr(_DEFAULTS, name), values[name]) for name in plain if name in values
     }
-    routes = RouteCompiler(root, places, values.get("defaults")).compile(values.get("routes", []))
+    by_name = dict.fromkeys(places) | {each.name: each for each in upstreams}  # None if faulty
+    routes = RouteCompiler(root, by_name, values.get("defaults")).compile(values.get("routes", []))
     settings = Settings(upstreams, routes, **changes)
     if store := settings.deliveries.store:
         deliveries = replace(settings.deliveries, store=beside_policy(store, root))

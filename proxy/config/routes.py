@@ -1,6 +1,6 @@
 """Routes: what each inherits, what it is called, and the rules between its keys."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from proxy.config import keys
@@ -18,6 +18,7 @@ from proxy.policy.settings import (
     Match,
     Policy,
     Route,
+    Upstream,
     UpstreamFallback,
 )
 
@@ -42,7 +43,9 @@ class _Layer:
 
 
 class RouteCompiler:
-    def __init__(self, root: Place, upstreams: Collection[str], defaults: Patch | None) -> None:
+    def __init__(
+        self, root: Place, upstreams: Mapping[str, Upstream | None], defaults: Patch | None
+    ) -> None:
         self._root = root
         self._upstreams = upstreams
         changes = defaults.changes if defaults else {}
@@ -57,6 +60,7 @@ class RouteCompiler:
             match_is_sound = not (place["match"] if place["match"] else place).faulty
             route = self._route(values, place)
             routes.append(route)
+            self._check_key_arrives(route, place)
             hidden_by = earlier.add(route.match, place.key.line) if match_is_sound else None
             if hidden_by:
                 place.fault(
@@ -67,6 +71,7 @@ class RouteCompiler:
                 self._claim_name(route.name, place, lines)
         if DEFAULT_NAME in self._upstreams:
             routes.append(Route(DEFAULT_NAME, policy=self._defaults.in_force(DEFAULT_NAME)))
+            self._check_key_arrives(routes[-1], self._root["defaults"])
         return tuple(routes)
 
     def _claim_name(self, name: str, place: Place, lines: dict[str, int]) -> None:
@@ -125,6 +130,18 @@ class RouteCompiler:
         inherits_both = layer.breaker_without_retry and "retry" not in changes
         wrote_breaker = "breaker" in changes and policy.retry is NO_RETRY
         return _Layer(policy, wrote_breaker or inherits_both)
+
+    def _check_key_arrives(self, route: Route, place: Place) -> None:
+        upstream = self._upstreams.get(route.upstream)
+        relies_on_key = route.policy.retry.idempotency_key != "ignore" or route.policy.deliver
+        if upstream is None or not relies_on_key:
+            return
+        changed = {name.decode().lower() for name, _ in upstream.set_headers}
+        if "idempotency-key" in changed | upstream.remove_headers:
+            place.fault(
+                f"relies on Idempotency-Key, which the upstream {upstream.name} sets or removes, "
+                "so a write could run twice; take it out of set_headers and remove_headers"
+            )
 
     def _check_upstream(self, name: str, place: Place) -> None:
         if name in self._upstreams:

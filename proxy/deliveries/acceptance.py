@@ -16,7 +16,6 @@ from proxy.engine.message import Broken, Request, Response
 from proxy.engine.problems import own_response, problem
 from proxy.engine.route import Route
 from proxy.policy.outcome import Fault, Stop
-from proxy.policy.retry import lacks_key
 from proxy.policy.settings import MIB
 
 if TYPE_CHECKING:
@@ -26,7 +25,6 @@ LARGEST_BODY = 10 * MIB
 LARGE, LARGE_SHARE = MIB, 0.75  # large bodies leave some of the memory to small ones
 
 TOO_LARGE = 413, "A delivery's body may be no larger than 10 MiB."
-NO_KEY = 400, "This route needs an Idempotency-Key on such a write."
 NO_UPGRADE = 400, "This route delivers in the background, and cannot upgrade a connection."
 NO_MEMORY = 503, "Too many bodies are being received at once."
 UNWRITABLE = 503, "The delivery store cannot be written."
@@ -63,11 +61,9 @@ class Acceptance(Exchange):
         return own_response(self.status, [(b"Content-Type", b"application/json")], document)
 
     def _check_head(self) -> None:
-        request, retry = self.request, self.route.policy.retry
+        request = self.request
         if request.upgrade:
             raise NotAccepted(*NO_UPGRADE)
-        if retry.idempotency_key == "require" and lacks_key(retry, request.method, request.headers):
-            raise NotAccepted(*NO_KEY)
         if int(request.headers.get("Content-Length", 0)) > LARGEST_BODY:
             raise NotAccepted(*TOO_LARGE)
         if request.caller is not None:

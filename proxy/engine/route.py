@@ -71,7 +71,7 @@ class Route:
         self.suspect_statuses = suspect_statuses(policy.retry)
         self.repeated_reads = repeated_reads(policy.retry)
         self.waits_for_address = "connect" in policy.retry.errors
-        self._needs_keys = policy.retry.idempotency_key in ("require", "generate")
+        self._makes_keys = policy.retry.idempotency_key == "generate"
 
         self.budget: Budget | None = (
             Budget(policy.budget, self.loop.time()) if policy.budget else None
@@ -87,10 +87,7 @@ class Route:
     def open(self, request: Request) -> Exchange:
         """The caller of this runs the exchange, and must close it."""
         policy = self.policy
-        if self._needs_keys and lacks_key(policy.retry, request.method, request.headers):
-            if policy.retry.idempotency_key == "require":
-                detail = "This route needs an Idempotency-Key header on such a write."
-                return Refusal(self, request, 400, detail)
+        if self._makes_keys and lacks_key(policy.retry, request.method, request.headers):
             key = (b"Idempotency-Key", str(uuid.uuid4()).encode())
             request.fields = overridden(request.fields, [key])
             request.headers = lookup_table(request.fields)

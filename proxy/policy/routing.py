@@ -11,9 +11,6 @@ from urllib.parse import parse_qsl
 
 from proxy.policy.patterns import is_placeholder, literal_start, prefix_segments, split_host
 from proxy.policy.settings import ANY_VALUE, Match
-from proxy.policy.targets import leaves_base, match_path, strip_prefix
-
-__all__ = ["Router", "leaves_base", "match_path", "strip_prefix"]
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from proxy.engine.body import Body
 from proxy.engine.message import Broken, Request, Response, lines, without
 from proxy.engine.problems import problem, proxy_status
+from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault, Stop
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.inbound import Inbound, declared_length
-from proxy.wire.intake import Refused
 from proxy.wire.tunnel import FLUSH_LIMIT, Upgraded, close_when_flushed, shut_sending
 
 if TYPE_CHECKING:

@@ -18,10 +18,10 @@ from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidURLErr
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from proxy.engine.message import Broken
+from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
 from proxy.wire.fields import past_blank_line
-from proxy.wire.intake import Refused
 
 if TYPE_CHECKING:
     from proxy.wire.server import Server

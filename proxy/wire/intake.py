@@ -10,24 +10,16 @@ from multidict import CIMultiDict
 from proxy.engine.exchange import Exchange
 from proxy.engine.message import Request, decode, encode, lookup_table, overridden
 from proxy.engine.route import Refusal, Route
-from proxy.policy.durations import parse_duration
-from proxy.policy.routing import Router, leaves_base, match_path, strip_prefix
-from proxy.policy.settings import Field, Settings, UpstreamFallback, Url
+from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
+from proxy.policy.routing import Router
+from proxy.policy.settings import Field, Settings, Url
+from proxy.policy.targets import match_path
 from proxy.wire import fields as rules
 
 HEAD_TIMEOUT = 60.0
 LONGEST_LENGTH = 18  # digits; aiohttp takes a length of 2**64 - 1 to mean that there is no body
 
 _NOTABLE = rules.HOP_BY_HOP | rules.FRAMING | {b"retry-proxy-retries", b"retry-proxy-timeout"}
-
-
-class Refused(Exception):
-    """A request that reaches no route. The detail never quotes it."""
-
-    def __init__(self, status: int, detail: str, error: str = "http_request_error") -> None:
-        self.status = status
-        self.detail = detail
-        self.error = error
 
 
 class NotableNames(dict[bytes, bytes]):
@@ -49,14 +41,12 @@ _notable = NotableNames()
 class Destination:
     """`open` is the route's own, or that of something in front of it."""
 
-    __slots__ = ("adds_headers", "has_base", "open", "prefix", "route")
+    __slots__ = ("open", "route", "screen")
 
     def __init__(self, route: Route, open: Callable[[Request], Exchange] | None = None) -> None:
         self.route = route
         self.open = open or route.open
-        self.prefix = route.settings.match.prefix if route.settings.strip_prefix else None
-        self.has_base = False
-        self.adds_headers = False
+        self.screen: Screen | None = None
 
 
 class Intake:
@@ -71,11 +61,8 @@ class Intake:
         self.names_itself = all(route.policy.proxy_status for route in settings.routes)
         upstreams = {upstream.name: upstream for upstream in settings.upstreams}
         for each in destinations:
-            fallback, reached = each.route.policy.fallback, [each.route.upstream.settings]
-            if isinstance(fallback, UpstreamFallback):
-                reached.append(upstreams[fallback.upstream])
-            each.has_base = any(url.base_path for one in reached for url in one.urls)
-            each.adds_headers = any(one.set_headers for one in reached)
+            screen = Screen(each.route.settings, upstreams)
+            each.screen = screen if screen.needed else None
 
     def read(self, message: RawRequestMessage, peer: str | None) -> tuple[Request, Destination]:
         """Raises `Refused`."""
@@ -108,19 +95,12 @@ class Intake:
         return request, destination
 
     def open(self, request: Request, destination: Destination) -> Exchange:
-        detail = None
-        if destination.prefix is not None:
-            target = strip_prefix(request.target, destination.prefix)
-            if target is None:
-                detail = "The target's dot segments make it unclear where its prefix ends."
-            else:
-                request.target, request.mount = target, destination.prefix.rstrip("/")
-        if destination.has_base and leaves_base(request.target):
-            detail = "The target's dot segments would leave the upstream's base path."
-        if destination.adds_headers and request.method == "TRACE":
-            return Refusal(destination.route, request, 405, "TRACE would echo set_headers.")
-        if detail:
-            return Refusal(destination.route, request, 400, detail)
+        if (screen := destination.screen) is not None:
+            try:
+                request.target = screen.admit(request.method, request.target, request.headers)
+            except Refused as refused:
+                return Refusal(destination.route, request, refused.status, refused.detail)
+            request.mount = (screen.prefix or "").rstrip("/")
         return destination.open(request)
 
     def _on_notable(
@@ -138,13 +118,9 @@ class Intake:
                 raise Refused(400, "The request's Content-Length or Transfer-Encoding is unusable.")
             request.fields.append(field)
         elif name == b"retry-proxy-retries":
-            if not value.isdigit() or len(value) > 9:
-                raise Refused(400, "Retry-Proxy-Retries must be a whole number, such as 0.")
-            request.max_retries = int(value)
+            request.max_retries = asked_retries(decode(value))
         elif name == b"retry-proxy-timeout":
-            request.timeout = parse_duration(decode(value))
-            if request.timeout is None:
-                raise Refused(400, "Retry-Proxy-Timeout must be a duration with a unit, like 2s.")
+            request.timeout = asked_timeout(decode(value))
         elif rules.is_forwarding(name) and self._trusts(request.peer):
             request.forwarded = True
             request.fields.append(field)

@@ -12,9 +12,10 @@ from typing import Any, NoReturn, cast
 from aiohttp import web
 
 from proxy.engine.quota import Quotas
+from proxy.policy.admission import Refused
 from proxy.policy.settings import Address
 from proxy.wire.caller import CallerConnection
-from proxy.wire.intake import Intake, Refused
+from proxy.wire.intake import Intake
 from proxy.wire.outbox import Outbox
 
 BACKLOG = 4096

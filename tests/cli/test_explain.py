@@ -98,8 +98,8 @@ def test_the_callers_headers_tighten_and_never_loosen(rows):
         ("hedge: on", ["PUT"], "hedge", "none"),
         ("fallback: {stale: 5m}", ["GET"], "fallback", "up to 5m old"),
         ("deliver: on", ["POST"], "gives up", "after 1d"),
-        ("retry: {idempotency_key: require}", ["POST"], "answer", "400: this route requires"),
-        ("", ["GET", "/../a"], "answer", "400: the target's dot segments"),
+        ("retry: {idempotency_key: require}", ["POST"], "answer", "400: This route requires"),
+        ("", ["GET", "/../a"], "answer", "400: The target's dot segments"),
         ("", ["GET", "/a", "Retry-Proxy-Timeout: 2"], "answer", "400: Retry-Proxy-Timeout"),
     ],
 )

@@ -142,3 +142,13 @@ def test_the_one_hidden_route_among_thousands_is_found():
     with pytest.raises(PolicyError) as raised:
         matching(*matches, "path: /p500/x")
     assert [fault.key for fault in raised.value.faults] == ["routes[2000]"]
+
+
+@pytest.mark.parametrize(
+    "edit", ["remove_headers: Idempotency-Key", "set_headers: {Idempotency-Key: k}"]
+)
+def test_a_trusted_key_must_reach_the_upstream_as_it_is(edit):
+    text = f"upstream: {{url: 'http://app', {edit}}}\n"
+    parse_policy(text.encode(), environ={})
+    with pytest.raises(PolicyError, match="2:1: defaults: relies on Idempotency-Key"):
+        parse_policy(f"{text}defaults: {{retry: {{idempotency_key: trust}}}}".encode(), environ={})

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from multidict import CIMultiDict
 
 from proxy.policy.patterns import literal_start
-from proxy.policy.routing import Router, leaves_base, match_path, strip_prefix
+from proxy.policy.routing import Router
 from proxy.policy.settings import Match
+from proxy.policy.targets import leaves_base, match_path, strip_prefix
 
 
 def find(matches, target, method="GET", **headers):

@@ -1,0 +1,55 @@
+"""The requests that are refused for what their head says. No detail ever quotes the request."""
+
+from collections.abc import Mapping
+
+from proxy.policy.durations import parse_duration
+from proxy.policy.retry import lacks_key
+from proxy.policy.settings import Route, Upstream, UpstreamFallback
+from proxy.policy.targets import leaves_base, strip_prefix
+
+
+class Refused(Exception):
+    def __init__(self, status: int, detail: str, error: str = "http_request_error") -> None:
+        self.status = status
+        self.detail = detail
+        self.error = error  # the RFC 9209 type
+
+
+def asked_retries(value: str) -> int:
+    if not (value.isascii() and value.isdigit()) or len(value) > 9:
+        raise Refused(400, "Retry-Proxy-Retries must be a whole number, such as 0.")
+    return int(value)
+
+
+def asked_timeout(value: str) -> float:
+    if (seconds := parse_duration(value)) is None:
+        raise Refused(400, "Retry-Proxy-Timeout must be a duration with a unit, like 2s.")
+    return seconds
+
+
+class Screen:
+    """One route's checks on a request."""
+
+    def __init__(self, route: Route, upstreams: Mapping[str, Upstream]) -> None:
+        reached = [upstreams[route.upstream]]
+        if isinstance(route.policy.fallback, UpstreamFallback):
+            reached.append(upstreams[route.policy.fallback.upstream])
+        self.prefix = route.match.prefix if route.strip_prefix else None
+        self._has_base = any(url.base_path for each in reached for url in each.urls)
+        self._adds_headers = any(each.set_headers for each in reached)
+        self._retry = route.policy.retry
+        self._requires_key = self._retry.idempotency_key == "require"
+        self.needed = any((self.prefix, self._has_base, self._adds_headers, self._requires_key))
+
+    def admit(self, method: str, target: str, headers: Mapping[str, str]) -> str:
+        """Gives the target for the upstream, or raises `Refused`."""
+        if self._adds_headers and method == "TRACE":
+            raise Refused(405, "TRACE would echo set_headers.")
+        sent = strip_prefix(target, self.prefix) if self.prefix else target
+        if sent is None:
+            raise Refused(400, "The target's dot segments make it unclear where its prefix ends.")
+        if self._has_base and leaves_base(sent):
+            raise Refused(400, "The target's dot segments would leave the upstream's base path.")
+        if self._requires_key and lacks_key(self._retry, method, headers):
+            raise Refused(400, "This route requires an Idempotency-Key header on such a write.")
+        return sent
