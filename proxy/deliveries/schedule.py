@@ -66,6 +66,9 @@ def fit_for_delivery(route: Route) -> Route:
         retry=replace(
             policy.retry, statuses=TRANSIENT, idempotency_key="trust" if keys == "ignore" else keys
         ),
-        timeout=replace(timeout, attempt=timeout.attempt or timeout.total or ATTEMPT_TIMEOUT),
+        # A total would count time in our own queues, and cut short an attempt that then repeats.
+        timeout=replace(
+            timeout, total=None, attempt=timeout.attempt or timeout.total or ATTEMPT_TIMEOUT
+        ),
     )
     return replace(route, policy=policy)

@@ -7,6 +7,7 @@ end, so the breaker cannot stick.
 
 import asyncio
 import logging
+from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from proxy.engine.waiter import FOREVER
 from proxy.policy import settings
 from proxy.policy.outcome import Stop
 from proxy.policy.release import Release
-from proxy.policy.streaks import Streaks
+from proxy.policy.streaks import Streaks, path_of
 
 if TYPE_CHECKING:
     from proxy.engine.exchange import Exchange
@@ -29,6 +30,7 @@ TICK = 0.025
 IDLE_TICK = 1.0
 GRACE = 0.45  # past max_wait, long enough for one more probe
 PROBE_SOONEST, PROBE_LATEST = 0.1, 0.25
+TOGETHER = 1.0
 
 
 class Breaker:
@@ -44,6 +46,7 @@ class Breaker:
         self.circuits: dict[str, Circuit] = {}
         self.streaks = Streaks(breaker.failures)
         self.wary = False  # there are streaks or circuits; while not, requests skip the breaker
+        self.on_opening: Callable[[], None] = lambda: None
         self.openings = 0
         self._route_name = route_name
         self._upstream = upstream
@@ -129,10 +132,10 @@ class Breaker:
             return
         self._follow_streaks(path)
         for circuit in filter(None, map(self.circuits.get, path if succeeded else ())):
+            circuit.proven = not circuit.open
             if circuit.repeatable:
                 circuit.probe_soon()  # an upstream that is only full has just made room
         if ticket is not None:
-            ticket.circuit.proven |= succeeded and not ticket.circuit.open
             if ticket.release and succeeded:
                 ticket.release.succeeded(now - sent, now)
             elif ticket.release and failed:
@@ -142,8 +145,8 @@ class Breaker:
     def _try_admit(self, circuit: Circuit, exchange: "Exchange") -> bool:
         if not circuit.open:
             return circuit.try_admit_newcomer(exchange)
-        # Where callers are not held, there is no line to draw probes from.
-        if self.settings.max_wait or circuit is self.circuits.get(ADDRESS):
+        # Where callers are hardly held, there is no line to draw probes from.
+        if self.settings.max_wait >= PROBE_LATEST or circuit.key == ADDRESS or circuit.repeatable:
             return False
         if self._loop.time() - circuit.probed_at < PROBE_LATEST:
             return False
@@ -185,6 +188,7 @@ class Breaker:
         self._next_probe = self._loop.time() + PROBE_SOONEST
         self._tick_within(TICK)
         log.warning("breaker opened", extra=self._about(circuit))
+        self._loop.call_soon(self.on_opening)
         return circuit
 
     def _close(self, circuit: Circuit) -> None:
@@ -201,6 +205,7 @@ class Breaker:
     def _address_up(self) -> None:
         circuit = self.circuits.get(ADDRESS)
         if circuit is not None and circuit.open:
+            circuit.proven = True
             self._close(circuit)
 
     def _tick_within(self, seconds: float) -> None:
@@ -242,9 +247,15 @@ class Breaker:
             return now - circuit.opened_at >= self.settings.max_wait / 2
 
         held = [x for key, x in self.circuits.items() if x.open and x.backlog and key != ADDRESS]
-        # A failed probe that cannot be repeated is a failed caller, so those come last.
-        if any(each.repeatable for each in held):
-            held = [each for each in held if each.repeatable or desperate(each)]
+        # A failed probe that cannot be repeated is a failed caller. Circuits that opened together
+        # are likely one outage, so those with repeatable requests probe for the others.
+        safe = [each.opened_at for each in held if each.repeatable]
+
+        def may_probe(circuit: Circuit) -> bool:
+            apart = (abs(at - circuit.opened_at) > TOGETHER for at in safe)
+            return bool(circuit.repeatable) or desperate(circuit) or all(apart)
+
+        held = list(filter(may_probe, held))
         due = [each for each in held if each.probed_at == AT_ONCE]
         if held and not due and now >= self._next_probe:
             due = [min(held, key=lambda each: each.probed_at + min(1, pause(each)))]
@@ -258,5 +269,5 @@ class Breaker:
 
     def _about(self, circuit: Circuit) -> dict[str, object]:
         key = circuit.key
-        scope = {"cause": "unreachable"} if key == ADDRESS else {"prefix": key or "/"}
+        scope = {"cause": "unreachable"} if key == ADDRESS else {"prefix": path_of(key)}
         return {"fields": {"route": self._route_name, **scope, "held": circuit.waiting}}

@@ -21,6 +21,7 @@ MOST_SEARCHED = MIB  # after decompression
 
 BRIEFLY = 0.05
 PROMPTLY = 0.25
+FOR_A_SEARCH = 2.0
 STREAMING_TYPES = ("event-stream", "ndjson", "jsonl", "json-seq", "eventstream", "x-mixed-replace")
 
 
@@ -36,7 +37,7 @@ async def hold(attempt: Attempt, retry: Retry) -> None:
         if any(kind in response.value("content-type").lower() for kind in STREAMING_TYPES):
             patience = 0
         else:
-            patience = PROMPTLY if sized or response.status >= 400 else BRIEFLY
+            patience = FOR_A_SEARCH if sized else PROMPTLY if response.status >= 400 else BRIEFLY
     try:
         await finish(response, patience)
     except Broken as broken:

@@ -59,6 +59,7 @@ class Circuit:
         self._backlog = (self.untried, self.retried, self.unrepeatable)
         self._busy_at = self._opened_last = clock()
         self._retry_probes_next = True
+        self._last_retry_from = 0.0
 
     @property
     def backlog(self) -> int:
@@ -86,7 +87,7 @@ class Circuit:
             self.opened_at = opened_at
         self.open, self.proven = True, False
         self.probed_at = self._opened_last = self._clock()
-        self._retry_probes_next = True
+        self._retry_probes_next, self._last_retry_from = True, 0.0
         self._newcomers_join_backlog()
 
     def close(self, release: Release) -> None:
@@ -123,24 +124,27 @@ class Circuit:
         """Two kinds take turns, since either may be the one that would get through.
 
         One is the request least like the failures. The other is the one most often retried, as
-        some upstreams fail each request at first. A last retry is spent only if `desperate`.
+        some upstreams fail each request at first.
         """
+        retried = self._retried_candidates(desperate)
+        line = self.untried if self.repeatable else self.unrepeatable
+        if retried and self._retry_probes_next:
+            probe = max(retried, key=lambda each: each.ledger.retries)
+        elif newest := list(islice(reversed(line), PROBE_CANDIDATES)) or retried:
+            probe = min(newest, key=lambda each: (each.ledger.retries, resemblance(each)))
+        else:
+            return
+        self._retry_probes_next = not (retried and self._retry_probes_next)
+        if probe.ledger.retries and probe.ledger.retries == probe.ledger.max_retries:
+            self._last_retry_from = 2 * self._clock() - self._opened_last
+        self._let_go(probe)
+
+    def _retried_candidates(self, desperate: bool) -> list["Exchange"]:
+        """A failed last retry is a failed caller, so each doubles the time to the next."""
         retried = list(islice(reversed(self.retried), PROBE_CANDIDATES))
         spare = [each for each in retried if each.ledger.retries < each.ledger.max_retries]
-        if desperate and not spare:
-            retried = [each for each in retried if each.ledger.retries == 1 or not self.untried]
-        else:
-            retried = spare
-        if retried and self._retry_probes_next:
-            self._retry_probes_next = False
-            self._let_go(max(retried, key=lambda each: each.ledger.retries))
-            return
-        self._retry_probes_next = True
-        newest = islice(
-            reversed(self.untried if self.repeatable else self.unrepeatable), PROBE_CANDIDATES
-        )
-        if candidates := list(newest) or retried:
-            self._let_go(min(candidates, key=lambda each: (each.ledger.retries, resemblance(each))))
+        alone = not self.untried or (desperate and not spare)
+        return retried if alone and self._clock() >= self._last_retry_from else spare
 
     def tick(self, now: float) -> None:
         if self.release is not None and not self.open and self.waiting:

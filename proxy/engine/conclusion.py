@@ -25,6 +25,7 @@ UNKNOWN = " The request was sent, and may or may not have been carried out."
 
 async def conclude(exchange: "Exchange", stop: Stop) -> Response:
     exchange.stop = stop
+    exchange.ledger.unbook(exchange.attempts[-1].retry if exchange.attempts else 0)
     route = exchange.route
     if route.fallback and _may_fall_back(exchange, stop):
         response = await route.fallback.answer(exchange)
@@ -67,7 +68,7 @@ def _may_fall_back(exchange: "Exchange", stop: Stop) -> bool:
         return False
     if stop is Stop.NOT_TRANSIENT and exchange.attempts[-1].response:
         return False  # `unless` asked for this response to go through
-    return not (ledger.traits.write and ledger.may_have_run)
+    return not ledger.write_may_have_run
 
 
 def _last_real_response(exchange: "Exchange") -> Response | None:
@@ -87,7 +88,7 @@ def _last_real_response(exchange: "Exchange") -> Response | None:
 def _own_answer(exchange: "Exchange", stop: Stop) -> Response:
     ledger = exchange.ledger
     # Our own 503 and 429 would tell the caller that nothing ran.
-    exchange.outcome_unknown |= ledger.traits.write and ledger.may_have_run
+    exchange.outcome_unknown |= ledger.write_may_have_run
     status, exchange.error, detail = _cause(exchange, stop)
     if exchange.outcome_unknown:
         return problem(status, detail + UNKNOWN, stop=stop, outcome="unknown")

@@ -18,7 +18,7 @@ from proxy.engine.message import Broken, Request, Response
 from proxy.engine.resume import make_resumable
 from proxy.engine.waiter import Waiter
 from proxy.policy.classify import classify_fault, classify_response
-from proxy.policy.outcome import Failure, Stop
+from proxy.policy.outcome import Failure, Fault, Stop
 from proxy.policy.retry import Circumstances, Ledger, Traits, decide
 from proxy.policy.settings import Field
 from proxy.policy.streaks import prefixes
@@ -26,6 +26,7 @@ from proxy.policy.streaks import prefixes
 if TYPE_CHECKING:
     from proxy.engine.route import Route
 
+HALF_CLOSE_WITHIN = 0.25
 TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
 
 
@@ -79,6 +80,8 @@ class Exchange(Waiter):
         """Call it once. `stop` says what cut the request short, if anything did."""
         for attempt in self.attempts:
             attempt.close()
+        if self.route.upstream.sole is None:
+            self.route.upstream.note_abandoned(self.attempts)
         if self.permits:
             self.free_permits()
         if self.on_close is not None:
@@ -98,14 +101,15 @@ class Exchange(Waiter):
 
     @cached_property
     def prefixes(self) -> list[str]:
-        return prefixes(self.request.path)
+        request = self.request
+        return prefixes(request.path, request.host, request.target.partition("?")[2])
 
     def launch(self, hedge: bool = False) -> Attempt:
         """Starts an attempt with the permits that the gate has just granted."""
         route, request, permits = self.route, self.request, self.permits
         server = route.upstream.sole
         if server is None:
-            server = route.upstream.choose(self.attempts)
+            server = route.upstream.choose(self.attempts, route.loop.time())
             server.in_flight += 1
             permits += (server,)
         attempt = Attempt(route.loop, request, route.policy.timeout, server, permits)
@@ -130,8 +134,7 @@ class Exchange(Waiter):
         """Sets `attempt.failure`, unless its response is the one to pass on."""
         route, response = self.route, attempt.response
         if response is None:
-            assert attempt.fault is not None
-            attempt.failure = classify_fault(route.policy.retry, attempt.fault, attempt.sent)
+            attempt.failure = self._failure_from_fault(attempt)
         elif response.status in route.suspect_statuses:
             attempt.failure = classify_response(
                 route.policy.retry,
@@ -161,16 +164,13 @@ class Exchange(Waiter):
         self._delay = verdict
         waiting.used += 1
         try:
-            await self.set_aside(attempt, buffering.PROMPTLY)
+            await self.set_aside(attempt, min(buffering.PROMPTLY, self.time_left() / 2))
             if self.request.body is not None:
                 self.request.body.read_ahead()
             await asyncio.sleep(due - route.loop.time())
         finally:
             waiting.used -= 1
-        if self.caller_left():
-            return Stop.CALLER_LEFT
-        body = self.request.body
-        return Stop.BODY if body is not None and not body.whole else None
+        return self._overtaken()
 
     async def set_aside(self, attempt: Attempt, patience: float) -> None:
         """Ends a failed attempt, and keeps its response in case nothing better comes."""
@@ -186,13 +186,31 @@ class Exchange(Waiter):
         attempt.close()
 
     async def _wait_at_gate(self) -> Stop | None:
-        stop = await self.route.gate.wait(self)
-        if not stop and self.attempts and self.caller_left():
+        stop = await self.route.gate.wait(self) or self._overtaken()
+        if stop:
             self.free_permits()
-            return Stop.CALLER_LEFT
-        self.turned_away = stop is not None
-        self.eventful |= self.turned_away
+            self.turned_away = self.eventful = True
         return stop
+
+    def _overtaken(self) -> Stop | None:
+        """What may have come about during a wait, and rules out another attempt."""
+        caller, body = self.request.caller, self.request.body
+        if caller is not None and caller.half_closed:
+            # A caller that only shuts its sending side does so at once. This one has given up.
+            sent_at = max(self.started_at, body.progressed_at if body else 0)
+            if self.attempts or caller.closed_at - sent_at > HALF_CLOSE_WITHIN:
+                return Stop.CALLER_LEFT
+        if body is not None and not body.whole:
+            return Stop.BODY
+        return Stop.DEADLINE if self.time_left() <= 0 else None
+
+    def _failure_from_fault(self, attempt: Attempt) -> Failure:
+        assert attempt.fault is not None
+        policy, waited = self.route.policy, self.route.loop.time() - attempt.started_at
+        failure = classify_fault(policy.retry, attempt.fault, attempt.sent)
+        if attempt.fault is Fault.DEADLINE and attempt.sent and policy.timeout.total:
+            failure.hung = not self.request.timeout and waited > policy.timeout.total / 2
+        return failure
 
     def _describe(self, attempt: Attempt, hedge: bool) -> None:
         attempt.ticket, self.ticket = self.ticket, None

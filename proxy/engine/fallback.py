@@ -56,9 +56,8 @@ class OtherUpstream(Fallback):
         if understudy.stop is None:
             return response
         # If the write may have run there, our own failure would wrongly say that it did not.
-        ledger = understudy.ledger
         exchange.outcome_unknown = understudy.outcome_unknown
-        return response if ledger.traits.write and ledger.may_have_run else None
+        return response if understudy.ledger.write_may_have_run else None
 
 
 class Stale(Fallback):

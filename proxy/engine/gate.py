@@ -32,6 +32,8 @@ class Gate:
         self._upstream = upstream
         self._counts = counts
         self._slots = (*([bulkhead] if bulkhead else []), *([upstream.connections] * counts))
+        if breaker is not None:
+            breaker.on_opening = self._send_back
 
     def try_enter(self, exchange: "Exchange") -> bool:
         breaker = self.breaker
@@ -54,7 +56,10 @@ class Gate:
     async def wait(self, exchange: "Exchange") -> Stop | None:
         breaker = self.breaker
         while True:
-            stop = await breaker.wait(exchange) if breaker else None
+            if breaker and (stop := await breaker.wait(exchange)):
+                exchange.free_permits()
+                return stop
+            stop = None
             # Connections come last: they are shared, and a route must not hoard them as it waits.
             for stage in (self.bulkhead, self.pacer, self._counts and self._upstream.connections):
                 if stage and not stop:
@@ -62,13 +67,23 @@ class Gate:
             if not stop and not (breaker and breaker.bars(exchange)):
                 return None
             exchange.free_permits()
-            if stop:
+            if stop and stop is not Stop.BREAKER:
                 return stop
+
+    def _send_back(self) -> None:
+        """Those who are queueing further on return to the breaker, which has just opened."""
+        lines = [each.line for each in self._slots] + ([self.pacer.line] if self.pacer else [])
+        for exchange in [each for line in lines for each in line]:
+            breaker = exchange.route.gate.breaker
+            if breaker and breaker is self.breaker and breaker.bars(exchange):
+                exchange.wake(Stop.BREAKER)
 
     def report(self, exchange: "Exchange", attempt: Attempt) -> None:
         failure, breaker = attempt.failure, self.breaker
         if failure is not None and failure.fault and failure.unreachable and self._counts:
             self._upstream.unreachable(attempt.server, failure.fault)
+        if self._upstream.sole is None:
+            attempt.server.note(failure is not None and failure.blames_upstream, attempt.started_at)
         if breaker is not None and (failure is not None or breaker.wary):
             breaker.report(exchange, attempt)
         if self.pacer is not None and attempt.response is not None and attempt.ended_at is not None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from proxy.engine import buffering
 from proxy.engine.attempt import Attempt
 from proxy.policy.hedge import Hedging
+from proxy.policy.outcome import Stop
 from proxy.policy.settings import Hedge
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class Hedger:
         """Gives the winner, judged. A failure wins only when nothing else is running."""
         route, request = exchange.route, exchange.request
         first = exchange.launch()
-        running, timer = [first], None
+        running, timer, lost = [first], None, None
         eligible = request.method in ("GET", "HEAD") and not (request.body or request.upgrade)
         if eligible and self.hedging.after is not None:
             timer = route.loop.call_later(self.hedging.after, self._hedge, exchange, running)
@@ -33,12 +34,19 @@ class Hedger:
                 good = not attempt.failure and attempt.response and attempt.response.status < 500
                 if good or not running:
                     break
+                lost = attempt.failure
+                if lost and lost.unreachable and attempt.hedge and route.gate.breaker:
+                    exchange.ledger.unbook(first.retry)  # the upstream has seen nothing
                 await exchange.set_aside(attempt, 0)
         finally:
             if timer is not None:
                 timer.cancel()
             for loser in running:
                 loser.close()
+        if lost is not None and attempt.failure is not None:
+            attempt.failure.floor = max(attempt.failure.floor, lost.floor)
+            if lost.final is Stop.CHAIN:
+                attempt.failure.final = lost.final
         if good and eligible and attempt.ended_at is not None:
             self.hedging.finished(attempt.ended_at - first.started_at, attempt.hedge)
         return attempt

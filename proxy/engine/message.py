@@ -35,6 +35,7 @@ class Stream(Protocol):
 
 class Caller(Protocol):
     half_closed: bool  # it has shut its sending side, and may be gone
+    closed_at: float  # when it did
 
     def send_interim(self, response: "Response") -> None: ...
 
@@ -124,6 +125,11 @@ class Response:
     @fields.setter
     def fields(self, fields: list[Field]) -> None:
         self._fields = fields
+
+    @property
+    def transfer_coded(self) -> bool:
+        """Beyond chunks, so that the bytes of `body` are not those of the resource."""
+        return self.value("transfer-encoding").lower() not in ("", "chunked")
 
     def serialize(self, more_lines: bytes, body: bytes) -> bytes:
         head = self._head

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 class Pacer:
     def __init__(self, limit: RateLimit) -> None:
-        self.settings = limit
         self.rate = Rate(limit.per_second) if limit.per_second else AdaptiveRate()
         self.line: OrderedDict[Exchange, None] = OrderedDict()
         self._loop = asyncio.get_running_loop()

@@ -19,8 +19,7 @@ def make_resumable(exchange: "Exchange", attempt: Attempt, response: Response) -
     etags = response.values("etag")
     if len(etags) != 1 or not etags[0].startswith('"'):
         return
-    # Under any other transfer coding, the bytes that we count are not the file's.
-    if response.value("transfer-encoding").lower() not in ("", "chunked"):
+    if response.transfer_coded:
         return
     if response.status == 200:
         end = response.length
@@ -110,5 +109,5 @@ class Resumable:
 
     @staticmethod
     def _version_of(response: Response) -> tuple[str, str, bool]:
-        plain = response.value("transfer-encoding").lower() in ("", "chunked")
-        return response.value("etag"), response.value("content-encoding").lower(), plain
+        coding = response.value("content-encoding").lower()
+        return response.value("etag"), coding, response.transfer_coded

@@ -119,10 +119,12 @@ class Route:
             old, gate = previous.policy, previous.gate
             if old.breaker == policy.breaker and previous.upstream is upstream:
                 breaker = gate.breaker
-            bulkhead = gate.bulkhead if old.bulkhead == policy.bulkhead else bulkhead
+            if limits and gate.bulkhead:
+                bulkhead = gate.bulkhead
+                bulkhead.resize(limits.max_in_flight, limits.max_waiting)
             pacer = gate.pacer if old.rate_limit == policy.rate_limit else pacer
         if breaker is not None:
-            breaker.attempt_timeout = policy.timeout.attempt
+            breaker.attempt_timeout = policy.timeout.attempt or policy.timeout.total
         return Gate(upstream, breaker, bulkhead, pacer, counts=not self.settings.passthrough)
 
     def _make_fallback(
@@ -136,8 +138,11 @@ class Route:
                 scope = repr((self.name, upstream, upstream.set_headers))
                 return fallback.Stale(commons.stale, scope, max_age)
             case settings.UpstreamFallback(name):
-                once = settings.Policy(
-                    retry=replace(self.policy.retry, max_retries=0),
+                retry = self.policy.retry
+                others = min(retry.max_retries, len(upstreams[name].servers) - 1)
+                once = settings.Policy(  # for each of its URLs
+                    retry=replace(retry, max_retries=others, max_retry_after=0),
+                    backoff=settings.Backoff(base=0),
                     timeout=self.policy.timeout,
                     budget=None,
                     breaker=None,

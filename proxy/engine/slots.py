@@ -31,6 +31,14 @@ class Slots:
 
     def free(self) -> None:
         self.used -= 1
+        if self.line:
+            self._admit()
+
+    def resize(self, limit: int, max_waiting: float) -> None:
+        self.limit, self.max_waiting = limit, max_waiting
+        self._admit()
+
+    def _admit(self) -> None:
         while self.line and self.used < self.limit:
             exchange, _ = self.line.popitem(last=False)
             if exchange.wake():

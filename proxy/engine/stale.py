@@ -51,7 +51,7 @@ def _varies_by(response: Response) -> tuple[str, ...] | None:
         return None
     if _forbids(response.values("cache-control")):
         return None
-    if response.value("transfer-encoding").lower() not in ("", "chunked"):
+    if response.transfer_coded:
         return None
     if response.values("content-encoding"):
         names.add("accept-encoding")
@@ -96,7 +96,7 @@ class StaleStore:
         varies_by = _varies_by(response)
         largest = int(self._memory.limit * LARGEST_SHARE)
         if varies_by is None or (response.length or 0) > largest:
-            if response.status < 500:
+            if response.status < 500 and response.status not in (304, 408, 429):
                 self._drop(key)
             return
         fields = list(response.fields)

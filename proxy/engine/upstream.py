@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 PROBE_EVERY = (0.15, 0.3)
 PROBE_NEARBY_EVERY = (0.02, 0.05)  # a refusal next door costs next to nothing
 MOST_PROBES = 4
+FAILURES_WEIGH_FOR = 1.0
+SLOW_CONNECT = 0.2
 
 
 class Server:
@@ -26,6 +28,15 @@ class Server:
         self.in_flight = 0
         self.down: Fault | None = None
         self.prober: asyncio.Task[None] | None = None
+        self._failures = 0
+        self._noted_at = 0.0
+
+    def note(self, failed: bool, now: float) -> None:
+        self._failures, self._noted_at = self._failures + 1 if failed else 0, now
+
+    def load(self, now: float) -> int:
+        """Recent failures count, or an address that fails at once would look the least busy."""
+        return self.in_flight + (self._failures if now - self._noted_at < FAILURES_WEIGH_FOR else 0)
 
     def free(self) -> None:
         self.in_flight -= 1
@@ -44,7 +55,7 @@ class Upstream:
         self._random = random
         self.retired = False
 
-    def choose(self, earlier: Sequence[Attempt]) -> Server:
+    def choose(self, earlier: Sequence[Attempt], now: float) -> Server:
         """The less busy of two, among those that are up and, if possible, not yet tried."""
         up = [server for server in self.servers if not server.down] or self.servers
         if earlier:
@@ -57,7 +68,7 @@ class Upstream:
         if len(up) == 1:
             return up[0]
         one, other = self._random.sample(up, 2)
-        return one if one.in_flight <= other.in_flight else other
+        return one if one.load(now) <= other.load(now) else other
 
     def unreachable(self, server: Server, fault: Fault) -> None:
         if server.down:
@@ -67,6 +78,15 @@ class Upstream:
         if all(each.down for each in self.servers):
             self.down_since = asyncio.get_running_loop().time()
         log.warning("upstream address down", extra=self._about(server, error=fault.label))
+
+    def note_abandoned(self, attempts: Sequence[Attempt]) -> None:
+        """If callers give up before `timeout.connect`, a silent address never fails by itself."""
+        for attempt in attempts:
+            slow = (attempt.ended_at or 0) - attempt.started_at >= SLOW_CONNECT
+            others = (each for each in self.servers if each is not attempt.server)
+            given_up = not attempt.sent and attempt.fault in (None, Fault.DEADLINE)
+            if slow and given_up and not all(each.down for each in others):
+                self.unreachable(attempt.server, Fault.CONNECT_TIMEOUT)
 
     def retire(self) -> None:
         """Requests under way may go on using it, but nothing is kept up for new ones."""

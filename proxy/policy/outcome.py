@@ -75,6 +75,7 @@ class Failure:
     status: int = 0  # where there was a response
     final: Stop | None = None  # why it is not transient
     floor: float = 0  # the wait that the upstream asked for
+    hung: bool = False  # this one attempt took most of the route's timeout.total
 
     @property
     def cause(self) -> str:
@@ -91,11 +92,11 @@ class Failure:
 
     @property
     def timed_out(self) -> bool:
-        return self.fault is not None and self.fault.kind == "timeout"
+        return self.hung or (self.fault is not None and self.fault.kind == "timeout")
 
     @property
     def blames_upstream(self) -> bool:
         """Whether it says that the upstream, though reachable, is unwell."""
-        if self.final or self.unreachable:
-            return False
-        return self.fault is not None or self.status >= 500
+        if self.fault is not None:
+            return self.timed_out or self.fault.kind == "reset"
+        return self.status >= 500 and not self.final

@@ -70,12 +70,20 @@ class Ledger:
     in_doubt: bool = False  # a write was sent, and nobody heard how it ended
     server_error: bool = False  # a 5xx that does not promise that nothing ran
 
+    @property
+    def write_may_have_run(self) -> bool:
+        return self.traits.write and self.may_have_run
+
     def record(self, failure: Failure) -> None:
         if failure.reach in (Reach.UNSENT, Reach.UNPROCESSED):
             return
         self.may_have_run = True
         self.in_doubt |= self.traits.write and failure.reach is Reach.UNKNOWN
         self.server_error |= failure.status >= 500
+
+    def unbook(self, retries_made: int) -> None:
+        """A retry is booked before its wait, and may then be turned away."""
+        self.retries = min(self.retries, retries_made)
 
     def may_resend(self, failure: Failure) -> bool:
         if not self.may_have_run:

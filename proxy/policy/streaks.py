@@ -7,23 +7,25 @@ of answers would show an outage in mere flakiness, and hide the start of a real 
 - A success ends a streak, unless it was sent before the streak began. So does an attempt that is
   still unanswered long after a failure would have come.
 - A prefix opens when its streak reaches the limit and nothing sent among those failures is still
-  unanswered. It stays shut if a longer prefix that is open accounts for all of them, so one broken
-  path does not open the paths beside it.
-- A streak that ends without being confirmed as an outage shows that failures and successes are
-  mixed here, and raises the limit for a while.
+  unanswered. Failures under a longer prefix that is open do not count, so one broken path does not
+  open the paths beside it.
+- A streak that ends before it opens shows that failures and successes are mixed here, and raises
+  the limit for a while.
 """
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-DEPTH = 3
+DEPTH = 8
 MAX_TRACKED = 4096
 MAX_PREFIX_LENGTH = 256
 IDLE = 30.0
 MIXED_FACTOR = 3
 MEMORY = 60.0  # for a raised limit, and for how slow failures can be
 OUTLAST_MARGIN, OUTLAST_FACTOR = 0.05, 3
+
+_END_OF_HOST = " "  # no target holds one
 
 
 class Sent(Protocol):
@@ -32,13 +34,23 @@ class Sent(Protocol):
     ended_at: float | None
 
 
-def prefixes(path: str) -> list[str]:
-    """Longest first: `/a/b` gives `/a/b`, `/a` and the empty prefix."""
-    found, prefix = [""], ""
+def prefixes(path: str, host: str | None = None, query: str = "") -> list[str]:
+    """Longest first: `/a/b` gives `/a/b`, `/a` and the empty prefix.
+
+    Tenants may differ in host or query, so those are the first and the last segment.
+    """
+    prefix = f"{hash(host)}{_END_OF_HOST}" if host else ""
+    found = ["", prefix] if host else [""]
     for segment in path[:MAX_PREFIX_LENGTH].split("/", DEPTH + 1)[1 : DEPTH + 1]:
         prefix = f"{prefix}/{segment}"
         found.append(prefix)
+    if query:
+        found.append(f"{prefix}?{hash(query)}")
     return found[::-1]
+
+
+def path_of(prefix: str) -> str:
+    return prefix.rpartition(_END_OF_HOST)[2].partition("?")[0] or "/"
 
 
 @dataclass(slots=True)
@@ -50,7 +62,6 @@ class Streak:
     timed_out: bool = False  # the latest failure was a timeout
     reached_limit: float | None = None  # when the failure that did so was sent
     opened_at: float | None = None
-    confirmed: bool = False  # an attempt sent after it opened has failed too
     pending: deque[tuple[Sent, list[str]]] = field(default_factory=deque)
 
     def oldest_pending(self) -> tuple[Sent, list[str]] | None:
@@ -98,7 +109,6 @@ class Streaks:
             added = first and not covered
             streak.own = max(0, streak.own + added - claimed)
             if streak.opened_at is not None:
-                streak.confirmed |= sent > streak.opened_at
                 if not streak.own:
                     streak.opened_at = None
                     del self.open[prefix]
@@ -113,8 +123,8 @@ class Streaks:
         for prefix in path:
             streak = self.table.get(prefix)
             if streak is not None and sent >= streak.began:
-                if not streak.confirmed:
-                    self._raise_limit(prefix, MIXED_FACTOR * streak.length, now)
+                if streak.opened_at is None or sent < streak.opened_at:
+                    self._raise_limit(prefix, MIXED_FACTOR * streak.own, now)
                 self._forget(prefix)
         self.expire(now)
 
@@ -133,7 +143,7 @@ class Streaks:
     def reopen(self, prefix: str, now: float) -> None:
         """What closed it by outlasting the failures has turned out to be one of them."""
         if (streak := self.table.get(prefix)) is not None and streak.opened_at is None:
-            streak.opened_at, streak.confirmed, streak.own = now, True, max(1, streak.own)
+            streak.opened_at, streak.own = now, max(1, streak.own)
             self.open[prefix] = streak
 
     def expire(self, now: float) -> None:
@@ -144,12 +154,12 @@ class Streaks:
             self._forget(prefix)
 
     def _should_open(self, prefix: str, streak: Streak, sent: float, now: float) -> bool:
-        if streak.length < self.limit(prefix, now):
+        if streak.own < self.limit(prefix, now):
             return False
         if streak.reached_limit is None:
             streak.reached_limit = sent
         oldest = streak.oldest_pending()
-        return streak.own > 0 and (oldest is None or oldest[0].started_at >= streak.reached_limit)
+        return oldest is None or oldest[0].started_at >= streak.reached_limit
 
     def _forget(self, prefix: str) -> None:
         del self.table[prefix]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 from proxy.engine.attempt import Attempt
 from proxy.engine.body import Body
 from proxy.engine.message import Broken, Response
+from proxy.engine.waiter import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.wire.dialer import is_certificate_error
 from proxy.wire.download import Download
@@ -21,8 +22,6 @@ from proxy.wire.tunnel import Upgraded
 
 if TYPE_CHECKING:
     from proxy.wire.pool import Pool
-
-FOREVER = float("inf")
 
 
 class Connection(asyncio.Protocol):

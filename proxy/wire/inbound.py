@@ -37,6 +37,7 @@ class Inbound(web.RequestHandler):
     """Fills `queue` with requests, and lastly perhaps with the reason to refuse the next one."""
 
     half_closed = False
+    closed_at = 0.0
     answered = False  # the caller has its response, and only its upload is still going
     _body_left = 0  # of a Content-Length
     _body_end = b""  # a chunked body's latest bytes
@@ -79,6 +80,7 @@ class Inbound(web.RequestHandler):
         busy = self._waiter is None or self._waiter.done()
         wanted = self.answered or (busy and last is not None and last.should_close)
         self.half_closed, self.deaf = wanted and self._open_payload is None, True
+        self.closed_at = self._loop.time()
         return self.half_closed
 
     def connection_lost(self, exc: BaseException | None) -> None:

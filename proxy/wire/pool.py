@@ -6,9 +6,10 @@ from functools import partial
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.quota import Quotas
+from proxy.engine.waiter import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Timeout, Upstream, Url
-from proxy.wire.connection import FOREVER, Connection
+from proxy.wire.connection import Connection
 from proxy.wire.dialer import Dialer, DialError
 from proxy.wire.links import LinkRewriter
 from proxy.wire.outbound import HeadWriter

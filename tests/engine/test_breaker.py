@@ -1,10 +1,11 @@
 import asyncio
 import logging
+from types import SimpleNamespace
 
 import pytest
 
 from proxy.policy.outcome import Fault, Stop
-from proxy.policy.settings import Breaker, Limits, Timeout
+from proxy.policy.settings import Breaker, Limits, RateLimit, Retry, Timeout
 from tests.engine.rig import HANG, Reply, Rig, down_until, now, script, until, virtual
 
 
@@ -89,7 +90,7 @@ async def test_past_max_wait_callers_are_answered_within_half_a_second():
     rig = Rig(script(503), breaker=Breaker(max_wait=2))
     calls = await rig.traffic(rate=100, seconds=5)
     assert max(each.ended - max(each.began, 2.1) for each in calls) <= 0.5
-    assert {each.exchange.stop for each in calls} == {Stop.BREAKER}
+    assert {each.exchange.stop for each in calls if len(each.copies) < 6} == {Stop.BREAKER}
     untried = next(each for each in calls if not each.copies)
     assert (untried.status, untried.response.value("retry-after")) == (503, "1")
     assert "error=destination_unavailable" in untried.says
@@ -240,3 +241,98 @@ async def test_a_request_held_on_a_retired_upstream_still_gets_through():
     rig.upstream.retire()
     call = await rig.call("POST")
     assert (call.status, len(call.exchange.attempts)) == (200, 2)
+
+
+@pytest.mark.parametrize(
+    "tenant",
+    [
+        lambda name: {"path": f"/api/v1/tenants/{name}/items"},
+        lambda name: {"host": f"{name}.example.com"},
+        lambda name: {"target": f"/items?tenant={name}"},
+    ],
+)
+@virtual
+async def test_one_broken_tenant_does_not_hold_a_sound_one(tenant):
+    rig = Rig(lambda attempt: 200 if attempt.request.method == "POST" else 503)
+    broken = asyncio.create_task(rig.traffic(20, 6, lambda number: tenant("bad")))
+    await until(2)
+    sound = await rig.traffic(1, 3, lambda number: {"method": "POST", **tenant("good")})
+    assert [(each.status, each.exchange.held) for each in sound] == [(200, 0)] * 3
+    await broken
+
+
+@virtual
+async def test_a_stray_failure_beside_a_broken_path_opens_nothing_more():
+    rig = Rig(lambda attempt: 200 if attempt.request.path == "/good" else 503)
+    broken = asyncio.create_task(rig.traffic(20, 4, lambda number: {"path": "/bad"}))
+    await until(2)
+    await rig.call("POST", "/stray")
+    assert (await rig.call("POST", "/good")).exchange.held == 0
+    await broken
+
+
+@virtual
+async def test_posts_on_a_path_that_failed_later_probe_for_themselves():
+    rig = Rig(lambda x: 200 if x.request.path == "/pay" and now() > 3 else 503)
+    broken = asyncio.create_task(rig.traffic(20, 8, lambda number: {"path": "/bad"}))
+    await until(2.5)
+    await rig.traffic(100, 0.1, lambda number: {"method": "POST", "path": "/pay"})
+    await until(3.1)
+    assert (await rig.call("POST", "/pay")).exchange.held < 0.6
+    await broken
+
+
+@pytest.mark.parametrize(("retries", "callers"), [(1, 10), (3, 30)])
+@virtual
+async def test_a_last_retry_probes_when_nobody_else_can(retries, callers):
+    rig = Rig(lambda x: 503 if x.retry < retries else 200, retry=Retry(max_retries=retries))
+    calls = await asyncio.gather(*(rig.call() for _ in range(callers)))
+    assert not failed(calls)
+    assert now() < 3
+
+
+@virtual
+async def test_callers_in_the_rate_limits_line_are_answered_by_max_wait_too():
+    rig = Rig(script(503), breaker=Breaker(2, max_wait=1), rate_limit=RateLimit(2))
+    await asyncio.gather(*(rig.call("POST") for _ in range(20)))
+    assert now() < 4
+    assert len(rig.received) < 9
+
+
+@virtual
+async def test_a_tiny_max_wait_still_probes():
+    rig = Rig(down_until(3), breaker=Breaker(2, max_wait=0.01))
+    calls = await rig.traffic(1, 6, lambda number: {"method": "POST"})
+    assert [each.status for each in calls] == [503] * 3 + [200] * 3
+
+
+@virtual
+async def test_an_upstream_that_hangs_until_the_routes_total_counts():
+    rig = Rig(script(Reply(after=HANG)), timeout=Timeout(total=1))
+    await rig.traffic(50, 4)
+    assert len(rig.received) < 90
+
+
+@virtual
+async def test_a_second_restart_is_held_as_long_as_the_first():
+    rig = Rig(script(200), breaker=Breaker(max_wait=2))
+    rig.listening[0] = lambda: 3 < now() < 4 or now() > 5.5
+    assert (await rig.call("POST")).status == 503
+    await until(4)
+    assert (await rig.call("POST")).status == 200
+
+
+@pytest.mark.parametrize(("closed_at", "copies"), [(0.5, 1), (0.9, 0)])
+@virtual
+async def test_a_held_caller_that_closes_later_has_left(closed_at, copies):
+    rig = Rig(script(200))
+    rig.listening[0] = lambda: now() > 2
+    await rig.call(patience=0.5)
+    caller = SimpleNamespace(half_closed=True, closed_at=closed_at)
+    assert len((await rig.call("POST", caller=caller)).copies) == copies
+
+
+@virtual
+async def test_only_retries_that_were_made_are_reported():
+    calls = await Rig(script(503), breaker=Breaker(max_wait=1)).traffic(100, 1)
+    assert all(f"retries={max(0, len(each.copies) - 1)};" in each.says for each in calls)

@@ -121,3 +121,18 @@ async def test_a_dead_address_is_left_out_until_it_answers_again():
     assert {(each.status, each.exchange.held) for each in calls} == {(200, 0)}
     assert sum(len(each.exchange.attempts) for each in calls) == len(calls) + 1
     assert 2 < min(x.started_at for x in rig.received if x.server.url.address.port) < 2.4
+
+
+@virtual
+async def test_an_address_that_fails_at_once_does_not_look_the_least_busy():
+    rig = Rig(lambda x: 503 if x.server.url.address.port else Reply(after=0.05), addresses=2)
+    calls = await rig.traffic(100, 5, lambda number: {"method": "POST"})
+    assert sum(each.status == 503 for each in calls) < 20
+
+
+@virtual
+async def test_a_silent_address_is_left_out_though_callers_never_wait_for_its_timeout():
+    rig = Rig(script(200), addresses=2, timeout=Timeout(total=0.3))
+    rig.listening[1] = lambda: False
+    rig.upstream.servers[1].endpoint.send = lambda attempt: None
+    assert Counter([(await rig.call()).status for _ in range(20)]) == {200: 19, 504: 1}

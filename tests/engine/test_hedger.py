@@ -58,3 +58,11 @@ async def test_a_percentile_follows_the_routes_own_latency():
     calls = [await rig.call() for _ in range(41)]
     assert [each.exchange.hedges for each in calls] == [0] * 40 + [1]
     assert calls[-1].ended - calls[-1].began == pytest.approx(0.041)
+
+
+@virtual
+async def test_the_wait_that_a_losing_failure_asked_for_still_holds():
+    asks = Reply(503, headers={"Retry-After": "5"})
+    rig = Rig(script(Reply(Fault.RESET, after=0.2), asks, 200), hedge=SOON)
+    assert (await rig.call()).status == 200
+    assert rig.times[2] > 5

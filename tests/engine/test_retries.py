@@ -208,7 +208,7 @@ async def test_a_caller_that_leaves_gets_no_more_attempts():
 
 @virtual
 async def test_a_half_closed_caller_gets_one_attempt():
-    call = await Rig(script(503, 200)).call(caller=SimpleNamespace(half_closed=True))
+    call = await Rig(script(503, 200)).call(caller=SimpleNamespace(half_closed=True, closed_at=0))
     assert (call.status, call.exchange.stop) == (503, Stop.CALLER_LEFT)
 
 

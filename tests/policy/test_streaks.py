@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from proxy.policy.streaks import MAX_TRACKED, Streaks, prefixes
+from proxy.policy.streaks import MAX_TRACKED, Streaks, path_of, prefixes
 
 
 def fail(streaks, path, now, times=1):
@@ -8,8 +8,11 @@ def fail(streaks, path, now, times=1):
         streaks.failed(prefixes(path), now, now, first=True, timed_out=False)
 
 
-def test_a_path_has_the_prefixes_of_its_first_three_segments():
-    assert prefixes("/a/b/c/d/e") == ["/a/b/c", "/a/b", "/a", ""]
+def test_prefixes_run_from_the_query_to_the_host_and_show_only_the_path():
+    found = prefixes("/a/b", "secret.example", "secret=1")
+    assert [path_of(each) for each in found] == ["/a/b", "/a/b", "/a", "/", "/"]
+    assert "secret" not in "".join(found)
+    assert len(prefixes("/x" * 100)) == 9
 
 
 def test_only_the_longest_prefix_that_explains_the_failures_opens():
@@ -56,12 +59,11 @@ def test_mixed_results_raise_the_limit_for_a_minute():
     assert [streaks.limit("/a", now) for now in (61, 62)] == [24, 10]
 
 
-def test_a_confirmed_outage_does_not_raise_the_limit():
+def test_an_outage_raises_no_limit():
     streaks = Streaks(failures=10)
     fail(streaks, "/a", now=1, times=10)
-    fail(streaks, "/a", now=2)
     streaks.succeeded(prefixes("/a"), sent=3, now=3)
-    assert (streaks.open, streaks.limit("/a", 3)) == ({}, 10)
+    assert (streaks.open, streaks.limit("/a", 3), streaks.limit("", 3)) == ({}, 10, 10)
 
 
 def test_the_table_is_bounded_and_idle_streaks_expire():
