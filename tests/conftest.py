@@ -33,8 +33,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     finally:
-        if "proxy" in item.fixturenames:
-            installed_handler().sink.flush(5)
+        installed_handler().sink.flush(5)
 
 
 async def assert_nothing_is_left_over(service):

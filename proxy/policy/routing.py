@@ -1,7 +1,8 @@
 """Finds the first route that matches a request, without trying the routes one by one.
 
-Routes hang in a tree of path segments, one tree for each host that is named and one for any host.
-A request walks down its own path, and of the routes that it passes the earliest that holds wins.
+Routes hang in trees of path segments. There is a tree for each host, header value or query value
+that routes ask for. A request walks down its own path in those that it has, and of the routes that
+it passes the earliest that holds wins.
 """
 
 import sys
@@ -57,28 +58,36 @@ class _Node:
 class Router(Generic[T]):
     """A match has a `prefix` or a `path`, never both: the loader sees to that."""
 
-    __slots__ = ("_any_host", "_by_host", "_names_ports", "_rest", "_values")
+    __slots__ = ("_any", "_by_header", "_by_host", "_by_query", "_names_ports", "_rest", "_values")
 
     def __init__(self, entries: Iterable[tuple[Match, T]]) -> None:
         self._values: list[T] = []
         self._rest: T | None = None
-        self._any_host: _Node | None = None
+        self._any: _Node | None = None
         self._by_host: dict[str, _Node] = {}
+        self._by_header: dict[str, dict[str, _Node]] = {}
+        self._by_query: dict[tuple[str, str], _Node] = {}
         self._names_ports = False
         for position, (match, value) in enumerate(entries):
             if match == Match():
                 self._rest = value
                 break
             self._values.append(value)
-            self._tree_for(match.host).add(position, match)
+            self._tree_for(match).add(position, match)
 
-    def _tree_for(self, host: str | None) -> _Node:
-        if host is None:
-            self._any_host = self._any_host or _Node()
-            return self._any_host
-        name, port = split_host(host)
-        self._names_ports |= bool(port)
-        return self._by_host.setdefault(f"{name}:{port}" if port else name, _Node())
+    def _tree_for(self, match: Match) -> _Node:
+        if match.host is not None:
+            name, port = split_host(match.host)
+            self._names_ports |= bool(port)
+            return self._by_host.setdefault(f"{name}:{port}" if port else name, _Node())
+        for name, value in match.headers:
+            if value != ANY_VALUE:
+                return self._by_header.setdefault(name, {}).setdefault(value, _Node())
+        for pair in match.query:
+            if pair[1] != ANY_VALUE:
+                return self._by_query.setdefault(pair, _Node())
+        self._any = self._any or _Node()
+        return self._any
 
     def find(self, method: str, path: str, target: str, headers: Mapping[str, str]) -> T | None:
         """`path` is `match_path(target)`, and `headers` ignores the case of names."""
@@ -93,8 +102,16 @@ class Router(Generic[T]):
                 best = _search(tree, segments, request, best)
             if self._names_ports and (tree := self._by_host.get(f"{name}:{port or 80}")):
                 best = _search(tree, segments, request, best)
-        if self._any_host:
-            best = _search(self._any_host, segments, request, best)
+        if self._by_header:
+            for name, trees in self._by_header.items():
+                if (value := headers.get(name)) is not None and (tree := trees.get(value)):
+                    best = _search(tree, segments, request, best)
+        if self._by_query:
+            for pair in dict.fromkeys(_query(target)):
+                if tree := self._by_query.get(pair):
+                    best = _search(tree, segments, request, best)
+        if self._any:
+            best = _search(self._any, segments, request, best)
         return self._rest if best == sys.maxsize else self._values[best]
 
 
@@ -129,6 +146,10 @@ def _earliest(rules: list[_Rule], request: _Request, best: int) -> int:
     return best
 
 
+def _query(target: str) -> list[tuple[str, str]]:
+    return parse_qsl(target.partition("?")[2], keep_blank_values=True)
+
+
 def _holds(match: Match, request: _Request) -> bool:
     """The parts of `match` that its place in the tree leaves open."""
     method, path, target, headers = request
@@ -141,7 +162,7 @@ def _holds(match: Match, request: _Request) -> bool:
         if value is None or wanted not in (ANY_VALUE, value):
             return False
     if match.query:
-        given = parse_qsl(target.partition("?")[2], keep_blank_values=True)
+        given = _query(target)
         return all(
             any(name == key and wanted in (ANY_VALUE, value) for key, value in given)
             for name, wanted in match.query
