@@ -116,7 +116,7 @@ def connect(path: Path, patience: float) -> sqlite3.Connection:
     """`patience` is how long to wait for another process that is writing."""
     db = sqlite3.connect(
         f"{path.as_uri()}?mode=rw",
-        patience,
+        timeout=patience,
         uri=True,
         isolation_level=None,
         check_same_thread=False,

@@ -23,6 +23,7 @@ class Body:
     whole = True
     wanted_again = True  # False once it is certain that only one attempt will read it
     not_kept: str | None = None  # why recording ended early, for the log
+    malformed = False  # as found while reading ahead
     starved = False  # a reader is waiting for the caller
     progressed_at = float("-inf")  # when the caller last sent some
     inline: bytes | None = None  # all of it, if it came with the head
@@ -105,7 +106,7 @@ class Body:
                 if self._writing is not None:
                     await asyncio.wait([self._writing])
         except Broken:
-            pass  # the source tells the next attempt again
+            self.malformed = True
 
     async def _pull(self) -> None:
         self._pulling = self._pulling or asyncio.Lock()

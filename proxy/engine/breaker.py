@@ -16,6 +16,7 @@ from proxy.engine.circuit import AT_ONCE, Circuit
 from proxy.engine.upstream import Upstream
 from proxy.engine.waiter import FOREVER
 from proxy.policy import settings
+from proxy.policy.likeness import RecentFailures, marks
 from proxy.policy.outcome import Stop
 from proxy.policy.release import Release
 from proxy.policy.streaks import Streaks, path_of
@@ -48,6 +49,7 @@ class Breaker:
         self.wary = False  # there are streaks or circuits; while not, requests skip the breaker
         self.on_opening: Callable[[], None] = lambda: None
         self.openings = 0
+        self._recent = RecentFailures()
         self._route_name = route_name
         self._upstream = upstream
         self._random = random
@@ -121,6 +123,7 @@ class Breaker:
         if ticket is not None:
             ticket.settle()
         if failure is not None and failed:
+            self._recent.add(marks(exchange.request.fields, exchange.request.target))
             first, exchange.counted = not exchange.counted, True
             self.streaks.failed(path, sent, now, first=first, timed_out=failure.timed_out)
             if ticket and not ticket.release and ticket.circuit.hopeful:
@@ -264,8 +267,9 @@ class Breaker:
             self._next_probe = now + min(PROBE_LATEST, interval) * self._random.uniform(0.8, 1.1)
             circuit.send_probe(self._resemblance, desperate(circuit))
 
-    def _resemblance(self, exchange: "Exchange") -> int:
-        return self.streaks.resemblance(exchange.prefixes)
+    def _resemblance(self, exchange: "Exchange") -> tuple[int, int]:
+        novelty = self._recent.novelty(marks(exchange.request.fields, exchange.request.target))
+        return self.streaks.resemblance(exchange.prefixes), -novelty
 
     def _about(self, circuit: Circuit) -> dict[str, object]:
         key = circuit.key

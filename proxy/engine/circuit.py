@@ -120,7 +120,9 @@ class Circuit:
     def probe_soon(self) -> None:
         self.probed_at = AT_ONCE
 
-    def send_probe(self, resemblance: Callable[["Exchange"], int], desperate: bool) -> None:
+    def send_probe(
+        self, resemblance: Callable[["Exchange"], tuple[int, int]], desperate: bool
+    ) -> None:
         """Two kinds take turns, since either may be the one that would get through.
 
         One is the request least like the failures. The other is the one most often retried, as

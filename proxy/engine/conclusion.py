@@ -107,6 +107,8 @@ def _cause(exchange: "Exchange", stop: Stop) -> tuple[int, str, str]:
         fault = next((each for each in lost if each and each.status in (502, 504)), None)
     elif stop in TURNED_AWAY and (exchange.turned_away or stop is Stop.BREAKER):
         return TURNED_AWAY[stop]
+    elif stop is Stop.REFUSED and exchange.request.body and exchange.request.body.malformed:
+        fault = Fault.BAD_BODY
     else:
         fault = failures[-1].fault if failures else None
     return (fault.status, fault.label, fault.detail) if fault else NO_USABLE_RESPONSE

@@ -200,6 +200,8 @@ class Exchange(Waiter):
             sent_at = max(self.started_at, body.progressed_at if body else 0)
             if self.attempts or caller.closed_at - sent_at > HALF_CLOSE_WITHIN:
                 return Stop.CALLER_LEFT
+        if body is not None and body.malformed:
+            return Stop.REFUSED
         if body is not None and not body.whole:
             return Stop.BODY
         return Stop.DEADLINE if self.time_left() <= 0 else None

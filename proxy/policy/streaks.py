@@ -37,15 +37,18 @@ class Sent(Protocol):
 def prefixes(path: str, host: str | None = None, query: str = "") -> list[str]:
     """Longest first: `/a/b` gives `/a/b`, `/a` and the empty prefix.
 
-    Tenants may differ in host or query, so those are the first and the last segment.
+    Tenants may differ in Host or query, so the same prefixes under the Host come before those,
+    and first of all the whole query.
     """
-    prefix = f"{hash(host)}{_END_OF_HOST}" if host else ""
-    found = ["", prefix] if host else [""]
+    found, prefix = [""], ""
     for segment in path[:MAX_PREFIX_LENGTH].split("/", DEPTH + 1)[1 : DEPTH + 1]:
         prefix = f"{prefix}/{segment}"
         found.append(prefix)
+    if host:
+        tenant = f"{hash(host)}{_END_OF_HOST}"
+        found += [tenant + each for each in found]
     if query:
-        found.append(f"{prefix}?{hash(query)}")
+        found.append(f"{found[-1]}?{hash(query)}")
     return found[::-1]
 
 

@@ -41,12 +41,13 @@ class ResponseReader:
         self._partial_head = bytearray()
         self._request: Request | None = None
         self._head_room = 0  # interim heads count too, or they could be endless
+        self._head_limit = 0
         self._body_left = 0
         self._chunks: ChunkReader | None = None
 
     def expect(self, request: Request, head_limit: int) -> None:
         self._request = request
-        self._head_room = head_limit
+        self._head_room = self._head_limit = head_limit
         self.complete = False
 
     def feed(self, data: bytes) -> bytes:
@@ -115,7 +116,7 @@ class ResponseReader:
                 length = _length(value)
             elif name == b"transfer-encoding":
                 coding = value
-                if not coding:  # the parser would pass over it, and the caller might not
+                if not rules.tokens(coding)[-1]:  # parsers differ on what an empty one means
                     raise Broken(Fault.MALFORMED)
             elif status != 101 or name not in (b"connection", b"upgrade"):
                 head = head.replace(line, b"", 1)
@@ -156,8 +157,9 @@ class ResponseReader:
         self.response = response
         if status in _BODILESS or (request.method == "HEAD" and status != 101):
             response.length = 0
+            self.reusable &= not (status == 204 and (length or coding))  # a body may yet follow
         elif rules.tokens(coding)[-1] == b"chunked":
-            response.chunked, self._chunks = True, ChunkReader(self._head_room)
+            response.chunked, self._chunks = True, ChunkReader(self._head_limit)
         elif status != 101:
             self._body_left = _UNTIL_CLOSE
 

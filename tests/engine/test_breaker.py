@@ -336,3 +336,31 @@ async def test_a_held_caller_that_closes_later_has_left(closed_at, copies):
 async def test_only_retries_that_were_made_are_reported():
     calls = await Rig(script(503), breaker=Breaker(max_wait=1)).traffic(100, 1)
     assert all(f"retries={max(0, len(each.copies) - 1)};" in each.says for each in calls)
+
+
+@virtual
+async def test_a_broken_path_opens_only_itself_however_many_hosts_call():
+    rig = Rig(lambda attempt: 200 if attempt.request.path == "/good" else 503)
+    await rig.traffic(20, 1, lambda n: {"path": "/bad", "host": f"h{n}", "patience": 0.01})
+    assert (await rig.call("POST", "/good", host="h1")).exchange.held == 0
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize(
+    "tenant",
+    [
+        lambda name, n: {"headers": {"X-Tenant": name, "X-Request-Id": f"{name}{n}"}},
+        lambda name, n: {"target": f"/items?tenant={name}&page={name}{n}"},
+    ],
+)
+@virtual
+async def test_a_sound_tenant_on_a_broken_ones_path_goes_as_a_probe(method, tenant):
+    rig = Rig(lambda x: 200 if "good" in f"{x.request.fields}{x.request.target}" else 503)
+    broken = asyncio.create_task(
+        rig.traffic(20, 8, lambda n: {"method": method, **tenant("bad", n)})
+    )
+    await until(2.01)
+    sound = await rig.traffic(1, 5, lambda n: {"method": method, **tenant("good", n)})
+    assert not failed(sound)
+    assert max(each.exchange.held for each in sound) < 0.6
+    await broken

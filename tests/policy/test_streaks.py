@@ -10,7 +10,7 @@ def fail(streaks, path, now, times=1):
 
 def test_prefixes_run_from_the_query_to_the_host_and_show_only_the_path():
     found = prefixes("/a/b", "secret.example", "secret=1")
-    assert [path_of(each) for each in found] == ["/a/b", "/a/b", "/a", "/", "/"]
+    assert [path_of(each) for each in found] == ["/a/b", *["/a/b", "/a", "/"] * 2]
     assert "secret" not in "".join(found)
     assert len(prefixes("/x" * 100)) == 9
 

@@ -170,3 +170,42 @@ async def test_both_sides_can_be_ipv6(upstream, proxy):
     assert (await caller.read()).status == 200
     assert up.requests[0].header("host") == f"[::1]:{up.port}"
     assert up.requests[0].header("x-forwarded-for") == "::1"
+
+
+async def test_a_204_that_announces_a_body_ends_its_connection(upstream, proxy):
+    up = await upstream(b"HTTP/1.1 204 X\r\nContent-Length: 2\r\n\r\n", 200)
+    service = await proxy(up)
+    caller = await connect(service.port)
+    caller.send(request() * 2)
+    assert [(await caller.read_head()).status for _ in range(2)] == [204, 200]
+    assert len(up.peers) == 2
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        b"Transfer-Encoding: chunked,",
+        b"X: a\r\n Content-Length: 9\r\nContent-Length: 0",
+        b"Content-Length : 0",
+        b"X: a\nContent-Length: 0",
+        b"Content-Length: 0\r\nTransfer-Encoding: chunked",
+    ],
+)
+async def test_a_head_that_parsers_would_read_differently_is_not_passed_on(upstream, proxy, lines):
+    service = await proxy(await upstream(b"HTTP/1.1 200 X\r\n%b\r\n\r\n0\r\n\r\n" % lines))
+    assert "error=http_protocol_error" in (await ask(service.port)).header("proxy-status")
+
+
+async def test_a_body_that_turns_out_malformed_while_it_waits_is_not_sent(upstream, proxy):
+    up = await upstream("hang")
+    service = await proxy(up, defaults={"bulkhead": {"max_in_flight": 1}})
+    first, second = await connect(service.port), await connect(service.port)
+    first.send(request())
+    await eventually(lambda: up.requests)
+    second.send(request("POST", headers={"Transfer-Encoding": "chunked"}))
+    await eventually(lambda: service.commons.quotas.waiting.used)
+    second.send(b"not a size\r\n")
+    await eventually(lambda: any(each.deaf for each in service.server.callers))
+    first.close()
+    response = await second.read()
+    assert (response.status, "outcome" in response.json(), len(up.requests)) == (400, False, 1)
