@@ -31,6 +31,11 @@ def gets(*headers: str) -> list[bytes]:
     return [head("GET", target, *headers) for target in targets]
 
 
+def gets_of_last_route() -> list[bytes]:
+    prefix = route_prefix(ROUTES - 1)
+    return [head("GET", f"{prefix}/items/{number:04}?x=1") for number in range(ROUTES)]
+
+
 def get(target: str, *headers: str) -> list[bytes]:
     return [head("GET", target, *headers)]
 
@@ -68,7 +73,15 @@ CASES = {
         "1,000 events at once", Wrk(partial(get, "/burst"), 16, BURST), "event", "streamer"
     ),
     "websocket": Case("WebSocket echo, 64 bytes", Streams(Chatter, 64), "message", "streamer"),
-    "routes": Case("1,000 routes", Wrk(gets), options=Options(routes=ROUTES), feature=True),
+    "routes": Case(
+        "1,000 routes, all busy", Wrk(gets), options=Options(routes=ROUTES), feature=True
+    ),
+    "last-route": Case(
+        "1,000 routes, the last busy",
+        Wrk(gets_of_last_route),
+        options=Options(routes=ROUTES),
+        feature=True,
+    ),
     "retries": Case(
         "25% of attempts fail; backoff from 1 ms",
         Wrk(gets, may_fail=0.002),

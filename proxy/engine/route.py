@@ -50,6 +50,25 @@ class Commons:
 
 
 class Route:
+    __slots__ = (
+        "_makes_keys",
+        "budget",
+        "fallback",
+        "gate",
+        "hedger",
+        "loop",
+        "name",
+        "observer",
+        "policy",
+        "quotas",
+        "random",
+        "repeated_reads",
+        "settings",
+        "suspect_statuses",
+        "upstream",
+        "waits_for_address",
+    )
+
     def __init__(
         self,
         route: settings.Route,

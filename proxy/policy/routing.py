@@ -20,15 +20,18 @@ _Rule = tuple[int, Match | None]  # a position, and the match if the tree alone 
 
 
 class _Node:
-    __slots__ = ("below", "children", "exact", "placeholder", "stem_lengths", "stems")
+    """With many routes a node is cold in the cache, so what it lacks is not even allocated."""
+
+    __slots__ = ("below", "children", "exact", "placeholder", "stems", "takes_all")
 
     def __init__(self) -> None:
-        self.children: dict[str, _Node] = {}
+        self.children: dict[str, _Node] | None = None
         self.placeholder: _Node | None = None
-        self.below: list[_Rule] = []  # for paths that end here or further down
-        self.exact: list[_Rule] = []  # for paths that end here
-        self.stems: dict[str, list[_Rule]] = {}  # for paths whose next segment starts with the key
-        self.stem_lengths: set[int] = set()
+        self.takes_all = sys.maxsize  # the earliest route that asks for this prefix and no more
+        self.below: list[_Rule] | None = None  # for paths that end here or further down
+        self.exact: list[_Rule] | None = None  # for paths that end here
+        # For paths whose next segment starts with a stem, by the stem's length.
+        self.stems: dict[int, dict[str, list[_Rule]]] | None = None
 
     def descend(self, segments: list[str], placeholders: bool = False) -> "_Node":
         node = self
@@ -36,23 +39,28 @@ class _Node:
             if placeholders and is_placeholder(segment):
                 node.placeholder = node = node.placeholder or _Node()
             else:
-                node = node.children.get(segment) or node.children.setdefault(segment, _Node())
+                children = node.children = node.children or {}
+                node = children.get(segment) or children.setdefault(segment, _Node())
         return node
 
     def add(self, position: int, match: Match) -> None:
         has_more = match.methods is not None or match.regex or match.headers or match.query
         rule = (position, match if has_more else None)
         if match.path is not None:
-            self.descend(match.path.split("/")[1:], placeholders=True).exact.append(rule)
-        elif match.prefix is not None:
-            self.descend(prefix_segments(match.prefix)).below.append(rule)
-        elif match.regex and (start := literal_start(match.regex)):
+            node = self.descend(match.path.split("/")[1:], placeholders=True)
+            rules = node.exact = node.exact or []
+        elif match.prefix is None and match.regex and (start := literal_start(match.regex)):
             *segments, stem = start.split("/")[1:]
             node = self.descend(segments)
-            node.stems.setdefault(stem, []).append(rule)
-            node.stem_lengths.add(len(stem))
+            node.stems = node.stems or {}
+            rules = node.stems.setdefault(len(stem), {}).setdefault(stem, [])
         else:
-            self.below.append(rule)
+            node = self if match.prefix is None else self.descend(prefix_segments(match.prefix))
+            if not has_more:
+                node.takes_all = min(node.takes_all, position)
+                return
+            rules = node.below = node.below or []
+        rules.append(rule)
 
 
 class Router(Generic[T]):
@@ -120,18 +128,20 @@ def _search(node: _Node, segments: list[str], request: _Request, best: int) -> i
     depth = 0
     for segment in segments:
         depth += 1  # noqa: SIM113 (enumerate costs more, on every request)
+        if node.takes_all < best:
+            best = node.takes_all
         if node.below:
             best = _earliest(node.below, request, best)
         if node.stems:
-            for length in node.stem_lengths:
-                if rules := node.stems.get(segment[:length]):
+            for length, stems in node.stems.items():
+                if rules := stems.get(segment[:length]):
                     best = _earliest(rules, request, best)
         if node.placeholder and segment:
             best = _search(node.placeholder, segments[depth:], request, best)
-        child = node.children.get(segment)
-        if child is None:
+        if node.children is None or (child := node.children.get(segment)) is None:
             return best
         node = child
+    best = min(best, node.takes_all)
     if node.exact:
         best = _earliest(node.exact, request, best)
     return _earliest(node.below, request, best) if node.below else best
