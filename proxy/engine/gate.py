@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Gate:
     """What it grants goes into `exchange.permits`, and from there to the attempt."""
 
-    __slots__ = ("_counts", "_slots", "_upstream", "breaker", "bulkhead", "pacer")
+    __slots__ = ("_counts", "_slots", "_stages", "_upstream", "breaker", "bulkhead", "pacer")
 
     def __init__(
         self,
@@ -31,7 +31,10 @@ class Gate:
         self.pacer = pacer
         self._upstream = upstream
         self._counts = counts
-        self._slots = (*([bulkhead] if bulkhead else []), *([upstream.connections] * counts))
+        # Connections come last: they are shared, and a route must not hoard them as it waits.
+        stages = (bulkhead, pacer, upstream.connections if counts else None)
+        self._stages = tuple(each for each in stages if each is not None)
+        self._slots = tuple(each for each in self._stages if isinstance(each, Slots))
         if breaker is not None:
             breaker.on_opening = self._send_back
 
@@ -60,10 +63,9 @@ class Gate:
                 exchange.free_permits()
                 return stop
             stop = None
-            # Connections come last: they are shared, and a route must not hoard them as it waits.
-            for stage in (self.bulkhead, self.pacer, self._counts and self._upstream.connections):
-                if stage and not stop:
-                    stop = await stage.take(exchange)
+            for stage in self._stages:
+                if stop := await stage.take(exchange):
+                    break
             if not stop and not (breaker and breaker.bars(exchange)):
                 return None
             exchange.free_permits()
@@ -72,8 +74,7 @@ class Gate:
 
     def _send_back(self) -> None:
         """Those who are queueing further on return to the breaker, which has just opened."""
-        lines = [each.line for each in self._slots] + ([self.pacer.line] if self.pacer else [])
-        for exchange in [each for line in lines for each in line]:
+        for exchange in [each for stage in self._stages for each in stage.line]:
             breaker = exchange.route.gate.breaker
             if breaker and breaker is self.breaker and breaker.bars(exchange):
                 exchange.wake(Stop.BREAKER)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
+from proxy.engine.waiter import FOREVER
 from proxy.policy.outcome import Stop
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ class Slots:
 
     __slots__ = ("limit", "line", "max_waiting", "used")
 
-    def __init__(self, limit: int, max_waiting: float = float("inf")) -> None:
+    def __init__(self, limit: int, max_waiting: float = FOREVER) -> None:
         self.limit = limit
         self.max_waiting = max_waiting
         self.used = 0
@@ -26,7 +27,7 @@ class Slots:
             return None
         if len(self.line) >= self.max_waiting:
             return Stop.OVERLOADED
-        patience = exchange.route.policy.timeout.idle or float("inf")
+        patience = exchange.route.policy.timeout.idle or FOREVER
         return await exchange.wait_in(self.line, patience, Stop.OVERLOADED)
 
     def free(self) -> None:
