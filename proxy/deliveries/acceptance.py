@@ -3,23 +3,22 @@
 import asyncio
 import contextlib
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from proxy.deliveries.file import StoreError
 from proxy.deliveries.identity import identify
 from proxy.deliveries.parcel import Parcel, new_id
+from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import Declined
 from proxy.engine.body import Body
 from proxy.engine.conclusion import annotate
 from proxy.engine.exchange import Exchange
 from proxy.engine.message import Broken, Request, Response
 from proxy.engine.problems import own_response, problem
+from proxy.engine.quota import Quota
 from proxy.engine.route import Route
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import MIB
-
-if TYPE_CHECKING:
-    from proxy.deliveries.dispatcher import Dispatcher
 
 LARGEST_BODY = 10 * MIB
 LARGE, LARGE_SHARE = MIB, 0.75  # large bodies leave some of the memory to small ones
@@ -42,9 +41,18 @@ class NotAccepted(Exception):
 class Acceptance(Exchange):
     _charged = 0
 
-    def __init__(self, dispatcher: "Dispatcher", route: Route, request: Request) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        memory: Quota,
+        wake_lane: Callable[[], None],
+        route: Route,
+        request: Request,
+    ) -> None:
         super().__init__(route, request)
-        self._dispatcher = dispatcher
+        self._storage = storage
+        self._memory = memory
+        self._wake_lane = wake_lane
         if route.observer.traces:
             route.observer.started(self)
 
@@ -55,7 +63,7 @@ class Acceptance(Exchange):
         except NotAccepted as refusal:
             return self._refuse(*refusal.args)
         finally:
-            self._dispatcher.memory.give_back(self._charged)
+            self._memory.give_back(self._charged)
         self.status = 202
         document = json.dumps({"id": id}).encode() + b"\n"
         return own_response(self.status, [(b"Content-Type", b"application/json")], document)
@@ -91,26 +99,24 @@ class Acceptance(Exchange):
         size = self._charged + more
         if size > LARGEST_BODY:
             raise NotAccepted(*TOO_LARGE)
-        if not self._dispatcher.memory.take(more, LARGE_SHARE if size > LARGE else 1):
+        if not self._memory.take(more, LARGE_SHARE if size > LARGE else 1):
             raise NotAccepted(*NO_MEMORY)
         self._charged = size
 
     async def _store(self, body: bytearray) -> str:
-        dispatcher, name = self._dispatcher, self.route.name
-        now = dispatcher.clock()
+        storage, name = self._storage, self.route.name
+        now = storage.clock()
         parcel = Parcel.pack(new_id(now), self.request, body)
         identity = identify(name, self.request, body)
-        stored = dispatcher.committer.submit(
-            lambda: dispatcher.store.add(name, parcel, identity, now)
-        )
-        dispatcher.lanes[name].wake()
+        stored = storage.committer.submit(lambda: storage.store.add(name, parcel, identity, now))
+        self._wake_lane()
         try:
             answer = await stored
         except StoreError:
             raise NotAccepted(*UNWRITABLE) from None
         if isinstance(answer, Declined):
             if answer is not Declined.KEY_REUSED:
-                dispatcher.committer.complain(DECLINED[answer][1])
+                storage.committer.complain(DECLINED[answer][1])
             raise NotAccepted(*DECLINED[answer])
         return answer
 

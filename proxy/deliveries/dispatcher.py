@@ -12,6 +12,7 @@ from proxy.deliveries.committer import Committer
 from proxy.deliveries.file import StoreError
 from proxy.deliveries.lane import Lane
 from proxy.deliveries.schema import State
+from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import AT_ONCE, Store, Totals
 from proxy.engine.backlog import Backlog
 from proxy.engine.exchange import Exchange
@@ -29,20 +30,19 @@ class Dispatcher:
     def __init__(self, settings: Deliveries, clock: Callable[[], float] = time.time) -> None:
         """Raises `StoreError`."""
         assert settings.store is not None
-        self.clock = clock  # the wall clock, since schedules outlast the process
-        self.store = Store(settings.store, settings.max_size)
-        self.committer = Committer(self.store)
+        store = Store(settings.store, settings.max_size)
+        self.storage = Storage(store, Committer(store), clock)
         self.memory = Quota(0)  # for bodies that are being accepted
         self.lanes: dict[str, Lane] = {}
         self._keep = settings.keep
         self._purger = asyncio.create_task(self._purge())
 
     def use(self, settings: Deliveries, limits: Limits, routes: Iterable[Route]) -> None:
-        self._keep, self.store.max_size = settings.keep, settings.max_size
+        self._keep, self.storage.store.max_size = settings.keep, settings.max_size
         self.memory.limit = max(limits.buffer_memory, 2 * LARGEST_BODY)
         delivering = {route.name: route for route in routes if route.policy.deliver}
         for name in delivering.keys() - self.lanes.keys():
-            self.lanes[name] = Lane(self, name)
+            self.lanes[name] = Lane(self.storage, name)
         for name, lane in self.lanes.items():
             lane.route = delivering.get(name)
             lane.wake()
@@ -52,10 +52,12 @@ class Dispatcher:
                 log.warning("deliveries have no route", extra={"fields": fields})
 
     def opener(self, route: Route) -> Callable[[Request], Exchange] | None:
-        return partial(Acceptance, self, route) if route.policy.deliver else None
+        if not route.policy.deliver:
+            return None
+        return partial(Acceptance, self.storage, self.memory, self.lanes[route.name].wake, route)
 
     def backlogs(self) -> dict[str, Backlog]:
-        now, totals = self.clock(), self.store.totals
+        now, totals = self.storage.clock(), self.storage.store.totals
         live = {name for name, lane in self.lanes.items() if lane.route is not None}
         unfinished = {
             name for name, each in totals.items() if each.counts.keys() - {State.DELIVERED}
@@ -78,13 +80,13 @@ class Dispatcher:
 
     async def close(self) -> None:
         """After `stop_sending`, once no caller is left."""
-        await self.committer.close()
+        await self.storage.committer.close()
 
     async def _purge(self) -> None:
         while True:
             removed = 0
             with contextlib.suppress(StoreError):
-                job = partial(self.store.purge, self.clock() - self._keep)
-                removed = await self.committer.submit(job)
+                job = partial(self.storage.store.purge, self.storage.clock() - self._keep)
+                removed = await self.storage.committer.submit(job)
             if removed < AT_ONCE:
                 await asyncio.sleep(PURGE_EVERY)

@@ -4,18 +4,15 @@ import asyncio
 import contextlib
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 from proxy.deliveries.file import StoreError
 from proxy.deliveries.schedule import Progress, Result, Verdict, decide
 from proxy.deliveries.schema import Reason, State
 from proxy.deliveries.sending import Sending
+from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import AT_ONCE, Due
 from proxy.engine.route import Route
 from proxy.policy.settings import MIB, Deliver
-
-if TYPE_CHECKING:
-    from proxy.deliveries.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +22,10 @@ BODY_MEMORY = 32 * MIB
 
 
 class Lane:
-    def __init__(self, dispatcher: "Dispatcher", name: str) -> None:
+    def __init__(self, storage: Storage, name: str) -> None:
         self.route: Route | None = None  # None while the policy has no such route
         self.delivered = 0
-        self._dispatcher = dispatcher
+        self._storage = storage
         self._name = name
         self._tasks: dict[int, asyncio.Task[None]] = {}  # until the result is in the store
         self._slots: dict[int, int] = {}  # those not yet answered, and the size of each
@@ -68,10 +65,10 @@ class Lane:
 
     async def _fill_slots(self) -> float:
         """Gives how long nothing more is due."""
-        dispatcher, route = self._dispatcher, self.route
+        storage, route = self._storage, self.route
         if route is None or (deliver := route.policy.deliver) is None:
             return LOOK_EVERY
-        store, name, now, busy = dispatcher.store, self._name, dispatcher.clock(), [*self._tasks]
+        store, name, now, busy = storage.store, self._name, storage.clock(), [*self._tasks]
         # Results that cannot be stored must not pile up: each is a repeat after a crash.
         free = min(deliver.concurrency - len(self._slots), 2 * deliver.concurrency - len(busy))
         room = BODY_MEMORY - sum(self._slots.values())
@@ -82,7 +79,7 @@ class Lane:
                 return expired, [], now
             return expired, *store.due(name, busy, max(0, free), room, now)
 
-        expired, found, next_due = await dispatcher.committer.submit(look)
+        expired, found, next_due = await storage.committer.submit(look)
         if expired:
             fields = {"route": name, "reason": Reason.EXPIRED, "count": expired}
             log.warning("dead letters", extra={"fields": fields})
@@ -93,14 +90,14 @@ class Lane:
             task = self._tasks[due.seq] = asyncio.create_task(self._deliver(route, deliver, due))
             task.add_done_callback(partial(self._done, due.seq))
             await asyncio.sleep(0)  # callers get a turn between any two
-        return LOOK_EVERY if next_due is None else max(0.001, next_due - dispatcher.clock())
+        return LOOK_EVERY if next_due is None else max(0.001, next_due - storage.clock())
 
     async def _deliver(self, route: Route, deliver: Deliver, due: Due) -> None:
         result, verdict = None, Verdict(State.DEAD, Reason.DAMAGED)
         if due.parcel.intact:
-            sending = self._sendings[due.seq] = Sending(route, deliver, due, self._dispatcher.clock)
+            sending = self._sendings[due.seq] = Sending(route, deliver, due, self._storage.clock)
             result = await sending.run()
-            now, draw = self._dispatcher.clock(), route.random.random()
+            now, draw = self._storage.clock(), route.random.random()
             if not sending.under_way:
                 await asyncio.sleep(PAUSE)
             if result is None:
@@ -119,11 +116,11 @@ class Lane:
         self, seq: int, progress: Progress, result: Result | None, verdict: Verdict
     ) -> None:
         """It insists, since a result that is lost means that the request is sent again."""
-        dispatcher = self._dispatcher
-        job = partial(dispatcher.store.record, seq, progress, result, verdict, dispatcher.clock())
+        storage = self._storage
+        job = partial(storage.store.record, seq, progress, result, verdict, storage.clock())
         while True:
             with contextlib.suppress(StoreError):
-                return await dispatcher.committer.submit(job)
+                return await storage.committer.submit(job)
             if self._feeder.done():
                 return None
             await asyncio.sleep(LOOK_EVERY)

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import socket
 import struct
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
@@ -20,10 +20,8 @@ from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault, Stop
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.inbound import Inbound, declared_length
+from proxy.wire.port import Port
 from proxy.wire.tunnel import FLUSH_LIMIT, Upgraded, close_when_flushed, shut_sending
-
-if TYPE_CHECKING:
-    from proxy.wire.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +44,8 @@ class Payload:
 class CallerConnection(Inbound):
     _relaying = False  # a head has gone out, and its body is still going
 
-    def __init__(self, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(server, loop)
+    def __init__(self, port: Port, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(port, loop)
         self.quiet_for = 0.0  # since its last request, as the server's sweep counts it
         self.head_pending_for = 0.0
         self._modern = True  # the present request is HTTP/1.1
@@ -63,7 +61,7 @@ class CallerConnection(Inbound):
         self.transport = cast(asyncio.Transport, transport)
         name = transport.get_extra_info("peername")
         self.peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
-        self.server.connection_made(self, self.transport)
+        self.port.connection_made(self, self.transport)
         self._task_handler = self._loop.create_task(self.start())
 
     async def start(self) -> None:
@@ -121,7 +119,7 @@ class CallerConnection(Inbound):
         self._modern = message.version is HttpVersion11
         if not self._modern and (message.version != HttpVersion10 or message.chunked):
             raise Refused(400, "Only HTTP/1.1 and HTTP/1.0, without chunks, are supported.")
-        intake = self.server.intake
+        intake = self.port.intake
         request, destination = intake.read(message, self.peer)
         request.caller = self
         if payload is not EMPTY_PAYLOAD:
@@ -159,7 +157,7 @@ class CallerConnection(Inbound):
     def _attach_body(
         self, request: Request, message: RawRequestMessage, payload: StreamReader
     ) -> None:
-        quotas, size = self.server.quotas, payload.total_bytes
+        quotas, size = self.port.quotas, payload.total_bytes
         request.chunked = bool(message.chunked)
         room = min(quotas.memory.limit - quotas.memory.used, quotas.limits.replay_body)
         if payload.is_eof() and size <= room:
@@ -174,7 +172,7 @@ class CallerConnection(Inbound):
             self._continue = self._loop.call_later(CONTINUE_AFTER, self.send_interim, go_on)
 
     def _may_keep_alive(self, message: RawRequestMessage, payload: StreamReader) -> bool:
-        if message.should_close or self.server.draining or (self.deaf and not self.queue):
+        if message.should_close or self.port.draining or (self.deaf and not self.queue):
             return False
         return payload is EMPTY_PAYLOAD or payload.is_eof()
 
@@ -184,7 +182,7 @@ class CallerConnection(Inbound):
     def _write_whole(self, response: Response, method: str, keep_alive: bool) -> None:
         body = b"" if method == "HEAD" else response.body
         if keep_alive and self._modern and not (self.queue or self.holding) and self.transport:
-            self.server.outbox.post(self.transport, response.serialize(b"", body))
+            self.port.outbox.post(self.transport, response.serialize(b"", body))
         else:
             self._write(response.serialize(self._connection_line(keep_alive), body))
 
@@ -230,9 +228,9 @@ class CallerConnection(Inbound):
     def _turn_away(
         self, refusal: Refused, message: RawRequestMessage | Refused, payload: StreamReader
     ) -> bool:
-        self.server.on_refusal(refusal.status, refusal.detail)
+        self.port.on_refusal(refusal.status, refusal.detail)
         response = problem(refusal.status, refusal.detail, stop=Stop.REFUSED)
-        if self.server.intake.names_itself:
+        if self.port.intake.names_itself:
             response.fields.append(proxy_status(error=refusal.error, stop=Stop.REFUSED))
         if isinstance(message, Refused):
             self._write_whole(response, "", keep_alive=False)

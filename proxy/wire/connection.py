@@ -7,28 +7,43 @@ left over. In any other case it is closed, so no response can reach the wrong re
 import asyncio
 import contextlib
 import os
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.body import Body
 from proxy.engine.message import Broken, Response
+from proxy.engine.quota import Quotas
 from proxy.engine.waiter import FOREVER
 from proxy.policy.outcome import Fault
+from proxy.policy.settings import Upstream
 from proxy.wire.dialer import is_certificate_error
 from proxy.wire.download import Download
 from proxy.wire.fields import LAST_CHUNK, chunk
+from proxy.wire.links import LinkRewriter
+from proxy.wire.outbox import Outbox
 from proxy.wire.responses import ResponseReader
 from proxy.wire.tunnel import Upgraded
 
-if TYPE_CHECKING:
-    from proxy.wire.pool import Pool
+
+class PoolState:
+    """What the connections to one address share."""
+
+    def __init__(self, upstream: Upstream, quotas: Quotas, links: LinkRewriter | None) -> None:
+        self.quotas = quotas
+        self.links = links
+        self.idle_limit = upstream.pool_idle or FOREVER
+        self.max_age = upstream.max_connection_age or FOREVER
+        self.idle: dict[Connection, None] = {}  # the most recently used is last
+        self.open = 0
+        self.outbox = Outbox()
+        self.retired = False
 
 
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
     _lost = False
 
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: PoolState) -> None:
         self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._reader = ResponseReader()

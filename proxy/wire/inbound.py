@@ -10,7 +10,6 @@ This and `caller` are all that rely on the inside of aiohttp's `RequestHandler`.
 import asyncio
 import re
 from collections import deque
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessage
@@ -22,9 +21,7 @@ from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
 from proxy.wire.fields import past_blank_line
-
-if TYPE_CHECKING:
-    from proxy.wire.server import Server
+from proxy.wire.port import Port
 
 READ_BUFFER = 16 * KIB  # aiohttp pauses reading at twice this
 MOST_PIPELINED = 16
@@ -43,9 +40,9 @@ class Inbound(web.RequestHandler):
     _body_end = b""  # a chunked body's latest bytes
     _framing_bytes = 0  # received since a chunked body last grew
 
-    def __init__(self, server: "Server", loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(server, loop=loop, access_log=None)  # type: ignore[arg-type]
-        self.server = server
+    def __init__(self, port: Port, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(port, loop=loop, access_log=None)  # type: ignore[arg-type]
+        self.port = port
         self.queue: deque[tuple[RawRequestMessage | Refused, StreamReader]] = self._messages  # type: ignore[assignment]
         self.partial_head = bytearray()
         self._renew_parser()
@@ -115,7 +112,7 @@ class Inbound(web.RequestHandler):
             found = _NOT_A_LINE_END.search(data, start)
             return found.start() if found else len(data)
         end = past_blank_line(partial, data, start)
-        piece, limit = data[start:end], self.server.head_limit
+        piece, limit = data[start:end], self.port.head_limit
         if len(partial) + end - start > limit:
             self.refuse(_too_large(line_ended=b"\n" in (partial + piece)[:limit]))
             return end
@@ -149,7 +146,7 @@ class Inbound(web.RequestHandler):
             self._feed(piece)
             grew = payload.total_bytes > size or payload.is_eof()
             self._framing_bytes = 0 if grew else self._framing_bytes + len(piece)
-            if self._framing_bytes > self.server.head_limit:
+            if self._framing_bytes > self.port.head_limit:
                 self._break_body()
                 self.deaf = True
         if payload.is_eof():

@@ -6,14 +6,12 @@ from functools import partial
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.quota import Quotas
-from proxy.engine.waiter import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Timeout, Upstream, Url
-from proxy.wire.connection import Connection
+from proxy.wire.connection import Connection, PoolState
 from proxy.wire.dialer import Dialer, DialError
 from proxy.wire.links import LinkRewriter
 from proxy.wire.outbound import HeadWriter
-from proxy.wire.outbox import Outbox
 
 # A request that cannot be repeated must not meet a connection that the upstream is just closing.
 # gunicorn closes idle ones after 2 s, and uvicorn after 5 s.
@@ -26,18 +24,12 @@ class Pool:
         self, upstream: Upstream, url: Url, context: ssl.SSLContext | None, quotas: Quotas
     ) -> None:
         self.nearby = url.nearby
-        self.quotas = quotas
         writer = HeadWriter(upstream, url)
-        self.links = (
-            LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
-        )
-        self.idle_limit = upstream.pool_idle or FOREVER
-        self.max_age = upstream.max_connection_age or FOREVER
-        self.idle: dict[Connection, None] = {}  # the most recently used is last
-        self.open = 0
-        self.outbox = Outbox()
-        self.retired = False
+        links = LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
+        self._state = PoolState(upstream, quotas, links)
+        self.idle = self._state.idle
         self._cautious_idle = CAUTIOUS_IDLE_NEARBY if url.nearby else CAUTIOUS_IDLE
+        self._new_connection = partial(Connection, self._state)
         self._head = writer.head
         self._dialer = Dialer(url, upstream.tls.server_name, context)
         self._connect_timeout = Timeout().connect
@@ -45,7 +37,7 @@ class Pool:
 
     @property
     def connections(self) -> tuple[int, int]:
-        return self.open, len(self.idle)
+        return self._state.open, len(self.idle)
 
     def send(self, attempt: Attempt) -> None:
         now = attempt.started_at
@@ -66,13 +58,13 @@ class Pool:
     async def probe(self) -> Fault | None:
         # It is not kept: an idle connection would tie up a worker of a pre-forking server.
         try:
-            (await self._dialer.dial(partial(Connection, self), self._connect_timeout)).abort()
+            (await self._dialer.dial(self._new_connection, self._connect_timeout)).abort()
         except DialError as error:
             return error.fault
         return None
 
     def retire(self) -> None:
-        self.retired = True
+        self._state.retired = True
         for connection in list(self.idle):
             connection.abort()
 
@@ -80,7 +72,7 @@ class Pool:
         timeout = attempt.timeout.connect or attempt.timeout.idle
         self._connect_timeout = attempt.timeout.connect or Timeout().connect
         try:
-            connection = await self._dialer.dial(partial(Connection, self), timeout)
+            connection = await self._dialer.dial(self._new_connection, timeout)
         except DialError as error:
             attempt.abort = None
             attempt.fail(error.fault)

@@ -7,16 +7,14 @@ import os
 import socket
 import stat
 from collections.abc import Callable
-from typing import Any, NoReturn, cast
-
-from aiohttp import web
+from typing import cast
 
 from proxy.engine.quota import Quotas
 from proxy.policy.admission import Refused
 from proxy.policy.settings import Address
 from proxy.wire.caller import CallerConnection
 from proxy.wire.intake import Intake
-from proxy.wire.outbox import Outbox
+from proxy.wire.port import Port
 
 BACKLOG = 4096
 SWEEP = 1.0
@@ -45,29 +43,15 @@ def _refuse_live_socket(path: str) -> None:
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
 
 
-def _unused(request: Any) -> NoReturn:
-    raise AssertionError("CallerConnection answers requests itself")
-
-
-class Server(web.Server):
+class Server(Port):
     def __init__(
         self, intake: Intake, quotas: Quotas, on_refusal: Callable[[int, str], None]
     ) -> None:
-        super().__init__(_unused, handler_cancellation=True)
-        self.quotas = quotas
-        self.outbox = Outbox()
-        self.on_refusal = on_refusal
-        self.draining = False  # every response says `Connection: close`
-        self.use(intake)
+        super().__init__(intake, quotas, on_refusal)
         self._sweeper = self._loop.call_later(SWEEP, self._sweep)
 
     def __call__(self) -> CallerConnection:
         return CallerConnection(self, self._loop)
-
-    def use(self, intake: Intake) -> None:
-        """For requests from now on."""
-        self.intake = intake
-        self.head_limit = intake.settings.limits.header_size
 
     @property
     def callers(self) -> list[CallerConnection]:

@@ -109,8 +109,8 @@ async def test_a_nearly_full_disk_gets_503(upstream, delivering, monkeypatch):
 
 async def test_a_write_that_fails_gets_503_and_spares_the_rest(upstream, delivering, store):
     service = await delivering(await upstream("hang"))
-    db = service.dispatcher.store._db
-    await service.dispatcher.committer.submit(
+    db = service.dispatcher.storage.store._db
+    await service.dispatcher.storage.committer.submit(
         lambda: db.execute("PRAGMA max_page_count = 24").close()
     )
     bodies = [b"a", b"b", bytes(60 * KIB), b"c"]

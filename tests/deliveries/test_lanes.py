@@ -215,13 +215,13 @@ async def test_a_result_that_cannot_be_stored_causes_no_second_copy(world):
         raise StoreError("the disk is full")
 
     world.start(in_turn(200), {"concurrency": 2})
-    world.dispatcher.store.record = lambda *args: world.record(*args)
+    world.dispatcher.storage.store.record = lambda *args: world.record(*args)
     world.record = fail
     await asyncio.gather(*(world.post() for _ in range(9)))
     await asyncio.sleep(5)
     assert len(world.seen) == 4
-    del world.dispatcher.store.record
-    world.record = world.dispatcher.store.record
+    del world.dispatcher.storage.store.record
+    world.record = world.dispatcher.storage.store.record
     await asyncio.sleep(5)
     assert (len(world.seen), world.dispatcher.backlogs()["default"].delivered) == (9, 9)
 

@@ -100,10 +100,10 @@ async def test_an_attempt_an_hour_after_the_first_has_a_valid_signature(upstream
     receiver = await upstream(reply(503, headers={"Retry-After": 3500}), 200)
     service = await delivering(receiver, {"sign_with": SECRET})
     dispatcher = service.dispatcher
-    dispatcher.clock = lambda: time.time() - 3600
+    dispatcher.storage.clock = lambda: time.time() - 3600
     id = await accepted(service, b'{"n": 1}', {"Webhook-Id": "forged", "Webhook-Signature": "x"})
-    await eventually(lambda: shown(dispatcher.store.path, id)["attempts"])
-    dispatcher.clock = time.time
+    await eventually(lambda: shown(dispatcher.storage.store.path, id)["attempts"])
+    dispatcher.storage.clock = time.time
     dispatcher.lanes["default"].wake()
     await settled(service)
     first, second = receiver.requests
