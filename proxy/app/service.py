@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from proxy import __version__
 from proxy.app.runtime import Runtime, SetupError
+from proxy.config.credentials import may_lend_more
 from proxy.engine.quota import Quotas
 from proxy.engine.route import Commons
 from proxy.policy.settings import Address, Settings
@@ -64,8 +65,11 @@ class Service:
         if self.dispatcher is not None:
             store = replace(store, store=old.deliveries.store)
         settings = _fitted(replace(wanted, listen=old.listen, admin=old.admin, deliveries=store))
-        if wanted.listen != old.listen and _credentials(wanted) - _credentials(old):
-            raise SetupError("listen has changed and credentials were added: restart to apply both")
+        if wanted.listen != old.listen and may_lend_more(old, settings):
+            raise SetupError(
+                "listen has changed along with upstreams or routes, and the old address would "
+                "lend out this policy's credentials: restart to apply both"
+            )
         runtime = Runtime(settings, self.commons, self.telemetry.observer_for, self.runtime)
         self._open_store(settings)  # the last step that can fail
         self.runtime.retire(runtime)
@@ -147,7 +151,3 @@ def _fitted(settings: Settings) -> Settings:
     from proxy.deliveries.schedule import fit_for_delivery
 
     return replace(settings, routes=tuple(map(fit_for_delivery, settings.routes)))
-
-
-def _credentials(settings: Settings) -> set[str]:
-    return {each.name for each in settings.upstreams if each.set_headers or each.tls.cert_file}

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from proxy.config import keys
 from proxy.config.addresses import LISTEN, SERVER_NAME, is_loopback, reaches
 from proxy.config.builders import Values, beside_policy
+from proxy.config.credentials import adds_credentials
 from proxy.config.document import Node, parse_document
 from proxy.config.faults import Fault, Faults, PolicyError
 from proxy.config.places import Place, Refused, Source
@@ -182,7 +183,7 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     if admin is True:
         admin = settings.admin and replace(settings.admin, host="")
     is_exposed = _with_host(listen, host) != listen and not is_loopback(host)
-    if is_exposed and _adds_credentials(settings) and not root["listen"].faulty:
+    if is_exposed and adds_credentials(settings) and not root["listen"].faulty:
         root["listen"].fault(
             f"names no host, so {DEFAULT_HOST_VARIABLE} would lend this policy's credentials to "
             f"anyone who can connect; write listen: 127.0.0.1:{listen.port}, "
@@ -190,12 +191,6 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
         )
     admin = _with_host(admin, host) if admin else None
     return replace(settings, listen=_with_host(listen, host), admin=admin)
-
-
-def _adds_credentials(settings: Settings) -> bool:
-    return any(
-        upstream.set_headers or upstream.tls.cert_file for upstream in settings.upstreams
-    ) or any(route.policy.deliver and route.policy.deliver.sign_with for route in settings.routes)
 
 
 def _check_own_addresses(settings: Settings, places: dict[str, Place], root: Place) -> None:

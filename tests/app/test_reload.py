@@ -177,6 +177,54 @@ async def test_new_addresses_are_reported_as_needing_a_restart(mounted, upstream
     assert mounted.telemetry.needs_restart == []
 
 
+def lending(url="http://127.0.0.1:9", token="one", prefix="/a", **route):
+    """No request is sent under these policies."""
+    return {
+        "upstream": "http://127.0.0.1:9",
+        "upstreams": {"paid": {"url": url, "set_headers": {"x-token": token} if token else {}}},
+        "routes": [{"match": {"prefix": prefix}, "upstream": "paid", **route}],
+        "deliveries": {"store": "deliveries.db"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lending(token=None), lending(token=None, deliver={"sign_with": "whsec_c2VjcmV0"})),
+        (lending(token=None), lending()),
+        (lending(token=None), lending(token=None, url="http://me:pw@127.0.0.1:9")),
+        (lending(), lending(token="two")),
+        (lending(), lending(url="http://127.0.0.1:9/admin")),
+        (lending(), lending(prefix="/")),
+        (lending(upstream="default"), lending()),
+        (lending(), lending() | {"defaults": {"fallback": {"upstream": "paid"}}}),
+    ],
+    ids=["signing", "header", "login", "secret", "url", "match", "route", "fallback"],
+)
+async def test_the_old_address_is_lent_nothing_that_was_meant_for_the_new(mounted, before, after):
+    await mounted.start(before)
+    in_force = mounted.service.settings
+    await mounted.change(after | {"listen": "127.0.0.1:1"})
+    assert "restart to apply both" in mounted.telemetry.reload_error
+    assert mounted.service.settings is in_force
+    await mounted.change(after)
+    assert mounted.telemetry.reloads["success"] == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lending(), lending() | {"limits": {"waiting": 5}}),
+        (lending(deliver="on"), lending(deliver="on")),
+        (lending(), lending(token=None, prefix="/")),
+    ],
+)
+async def test_a_new_address_is_no_obstacle_where_nothing_more_is_lent(mounted, before, after):
+    await mounted.start(before)
+    await mounted.change(after | {"listen": "127.0.0.1:1"})
+    assert mounted.telemetry.needs_restart == ["listen"]
+
+
 async def test_flags_still_beat_a_reloaded_file(mounted, upstream):
     await mounted.start({}, upstream=(await upstream(201)).url)
     await mounted.change({"upstream": (await upstream(202)).url})
