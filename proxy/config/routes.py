@@ -1,11 +1,12 @@
 """Routes: what each inherits, what it is called, and the rules between its keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from proxy.config import keys
 from proxy.config.builders import Values
 from proxy.config.faults import suggest
+from proxy.config.idempotency import alters_key, fallback_relies_on_key
 from proxy.config.places import Place
 from proxy.config.reachability import EarlierRoutes
 from proxy.config.shapes import Patch, inherit
@@ -132,16 +133,21 @@ class RouteCompiler:
         return _Layer(policy, wrote_breaker or inherits_both)
 
     def _check_key_arrives(self, route: Route, place: Place) -> None:
-        upstream = self._upstreams.get(route.upstream)
-        relies_on_key = route.policy.retry.idempotency_key != "ignore" or route.policy.deliver
-        if upstream is None or not relies_on_key:
-            return
-        changed = {name.decode().lower() for name, _ in upstream.set_headers}
-        if "idempotency-key" in changed | upstream.remove_headers:
-            place.fault(
-                f"relies on Idempotency-Key, which the upstream {upstream.name} sets or removes, "
-                "so a write could run twice; take it out of set_headers and remove_headers"
-            )
+        for role, upstream in self._trusted_with_key(route):
+            if alters_key(upstream):
+                place.fault(
+                    f"relies on Idempotency-Key, which the {role} {upstream.name} sets or removes, "
+                    "so a write could run twice; take it out of set_headers and remove_headers"
+                )
+
+    def _trusted_with_key(self, route: Route) -> Iterator[tuple[str, Upstream]]:
+        policy, own = route.policy, self._upstreams.get(route.upstream)
+        if own and (policy.retry.idempotency_key != "ignore" or policy.deliver):
+            yield "upstream", own
+        if isinstance(policy.fallback, UpstreamFallback):
+            other = self._upstreams.get(policy.fallback.upstream)
+            if other and fallback_relies_on_key(route, other):
+                yield "fallback upstream", other
 
     def _check_upstream(self, name: str, place: Place) -> None:
         if name in self._upstreams:

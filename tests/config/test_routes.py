@@ -152,3 +152,58 @@ def test_a_trusted_key_must_reach_the_upstream_as_it_is(edit):
     parse_policy(text.encode(), environ={})
     with pytest.raises(PolicyError, match="2:1: defaults: relies on Idempotency-Key"):
         parse_policy(f"{text}defaults: {{retry: {{idempotency_key: trust}}}}".encode(), environ={})
+
+
+TRUST = "retry: {idempotency_key: trust}"
+ONLY_UNRUN = "idempotency_key: trust, statuses: 429, unprocessed_statuses: 429, errors: "
+
+
+def with_spare(
+    route, defaults="", edit="remove_headers: Idempotency-Key", urls="http://a,http://b"
+):
+    text = f"""
+    upstream: http://app
+    upstreams: {{spare: {{url: {urls.split(",")}, {edit}}}}}
+    deliveries: {{store: d.db}}
+    defaults: {{fallback: {{upstream: spare}}, {defaults}}}
+    routes: [{{{route}}}]
+    """
+    return parse_policy(text.encode(), environ={})
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"route": TRUST + ", fallback: {upstream: spare}"},
+        {"route": TRUST, "edit": "set_headers: {Idempotency-Key: k}"},
+        {"route": "retry: {idempotency_key: require}"},
+        {"route": "retry: {idempotency_key: generate}"},
+        {"route": "match: {prefix: /a}, fallback: off", "defaults": TRUST},
+        {"route": TRUST + ", match: {methods: [GET, PATCH]}"},
+        {"route": f"retry: {{{ONLY_UNRUN} reset}}"},
+        {"route": f"retry: {{{ONLY_UNRUN} timeout}}, timeout: {{attempt: 1s}}"},
+        {"route": f"retry: {{{ONLY_UNRUN} connect, when: {{status: 500}}}}"},
+    ],
+    ids=str,
+)
+def test_a_fallback_upstream_that_could_run_a_write_twice_is_refused(written):
+    with pytest.raises(PolicyError, match="which the fallback upstream spare sets or removes"):
+        with_spare(**written)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"route": TRUST, "edit": "remove_headers: Cookie"},
+        {"route": TRUST, "urls": "http://a"},
+        {"route": "retry: {idempotency_key: ignore}"},
+        {"route": "retry: {idempotency_key: trust, max_retries: 0}"},
+        {"route": TRUST + ", fallback: off"},
+        {"route": TRUST + ", deliver: on"},
+        {"route": TRUST + ", match: {methods: [GET, PUT]}"},
+        {"route": f"retry: {{{ONLY_UNRUN} [connect, timeout]}}"},
+    ],
+    ids=str,
+)
+def test_a_fallback_upstream_may_lose_a_key_that_no_second_copy_rests_on(written):
+    assert with_spare(**written).routes
