@@ -12,7 +12,11 @@ defaults:                         # every route inherits these, key by key
   retry:
     max_retries: 5
     statuses: [408, 429, 502, 503, 504]
-  backoff: {base: 100ms, max: 30s, jitter: full}
+  backoff:
+    base: 100ms
+    max: 30s
+    jitter: full
+    stretch: on                   # a lone request's retries last until breaker.max_wait
 
 routes:                           # the first match wins; other requests get the defaults
   - name: health                  # a health check must see failures as they are

@@ -92,16 +92,25 @@ RETRY = Block(
     off=settings.NO_RETRY,
 )
 
+_SCHEDULE = {
+    "base": Key(DURATION, "The ceiling of the first wait."),
+    "factor": Key(value.number(1, 1000), "Each ceiling is this many times the last."),
+    "max": Key(DURATION, "The highest ceiling."),
+    "jitter": Key(_choice_of(settings.Backoff, "jitter"), "How a wait is drawn."),
+}
 BACKOFF = Block(
     {
-        "base": Key(DURATION, "The ceiling of the first wait."),
-        "factor": Key(value.number(1, 1000), "Each ceiling is this many times the last."),
-        "max": Key(DURATION, "The highest ceiling."),
-        "jitter": Key(_choice_of(settings.Backoff, "jitter"), "How a wait is drawn."),
+        **_SCHEDULE,
+        "stretch": Key(
+            SWITCH,
+            "Spread a lone request's retries up to breaker.max_wait. "
+            "Unless it is written, max_retries or another backoff key switches it off.",
+        ),
     },
     settings.Backoff(),
     example="{base: 100ms, max: 30s}",
 )
+DELIVER_BACKOFF = Block(_SCHEDULE, settings.Deliver().backoff, example="{base: 1s, max: 1h}")
 
 TIMEOUTS = Block(
     {
@@ -166,7 +175,7 @@ FALLBACK = Block(
 DELIVER = Block(
     {
         "for": Key(POSITIVE_DURATION, "How long to keep trying.", "lifetime"),
-        "backoff": Key(BACKOFF, "The waits between a delivery's attempts."),
+        "backoff": Key(DELIVER_BACKOFF, "The waits between a delivery's attempts."),
         "concurrency": Key(count(1), "The most deliveries under way at once."),
         "sign_with": Key(value.SIGNING_KEY, "A Standard Webhooks secret to sign each attempt."),
     },

@@ -23,7 +23,7 @@ from proxy.policy.settings import (
     UpstreamFallback,
 )
 
-_PASSTHROUGH = Policy(retry=NO_RETRY, budget=None, breaker=None)
+_PASSTHROUGH = Policy(retry=NO_RETRY, backoff=Backoff(stretch=False), budget=None, breaker=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,8 @@ class _Layer:
 
     policy: Policy
     breaker_without_retry: bool = False
+    wrote_schedule: bool = False  # max_retries, or a key of backoff
+    wrote_stretch: bool = False
 
     def in_force(self, upstream: str) -> Policy:
         policy = self.policy
@@ -40,7 +42,14 @@ class _Layer:
             policy = replace(policy, hedge=None, breaker=breaker and replace(breaker, max_wait=0))
         if policy.fallback == UpstreamFallback(upstream):
             policy = replace(policy, fallback=None)
+        if not self._may_stretch(policy):
+            policy = replace(policy, backoff=replace(policy.backoff, stretch=False))
         return policy
+
+    def _may_stretch(self, policy: Policy) -> bool:
+        if self.wrote_schedule and not self.wrote_stretch:
+            return False  # a written schedule is followed to the letter
+        return bool(policy.retry.max_retries and policy.breaker and policy.breaker.max_wait)
 
 
 class RouteCompiler:
@@ -130,7 +139,13 @@ class RouteCompiler:
                 place["deliver"].fault("needs a store; add deliveries: {store: deliveries.db}")
         inherits_both = layer.breaker_without_retry and "retry" not in changes
         wrote_breaker = "breaker" in changes and policy.retry is NO_RETRY
-        return _Layer(policy, wrote_breaker or inherits_both)
+        retry, backoff = _written(changes, "retry"), _written(changes, "backoff")
+        return _Layer(
+            policy,
+            breaker_without_retry=wrote_breaker or inherits_both,
+            wrote_schedule=layer.wrote_schedule or "max_retries" in retry or bool(backoff),
+            wrote_stretch=layer.wrote_stretch or "stretch" in backoff,
+        )
 
     def _check_key_arrives(self, route: Route, place: Place) -> None:
         for role, upstream in self._trusted_with_key(route):
@@ -157,6 +172,11 @@ class RouteCompiler:
         else:
             fix = suggest(name, self._upstreams)
         place.fault(f"{place.quote(name)} is not the name of an upstream; {fix}")
+
+
+def _written(changes: Values, block: str) -> Values:
+    patch = changes.get(block)
+    return patch.changes if isinstance(patch, Patch) else {}
 
 
 def _check_backoff(backoff: Backoff, place: Place) -> None:

@@ -132,6 +132,7 @@ class Backoff:
     factor: float = 2
     max: float = 30
     jitter: Jitter = "full"
+    stretch: bool = True  # as resolved for the route; a delivery's backoff makes no use of it
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,10 @@
 """Inheritance, names and routes that can never match."""
 
+from pathlib import Path
+
 import pytest
 
-from proxy.config import PolicyError, parse_policy
+from proxy.config import PolicyError, load_policy, parse_policy
 from proxy.policy import settings as s
 
 
@@ -22,7 +24,9 @@ def matching(*matches):
 
 def test_a_route_inherits_key_by_key():
     merged = policy("retry: {max_retries: 1, errors: }", "retry: {errors: reset}, budget: off")
-    assert merged == s.Policy(retry=s.Retry(max_retries=1, errors={"reset"}), budget=None)
+    assert merged == s.Policy(
+        s.Retry(max_retries=1, errors={"reset"}), s.Backoff(stretch=False), budget=None
+    )
 
 
 def test_the_top_level_upstream_takes_the_rest_under_the_defaults():
@@ -69,7 +73,12 @@ def test_an_upstream_does_not_inherit_itself_as_its_fallback():
 def test_passthrough_keeps_only_the_timeouts_and_proxy_status():
     merged = policy("passthrough: on, timeout: {total: 1s}", "hedge: on, proxy_status: off")
     assert merged == s.Policy(
-        s.NO_RETRY, timeout=s.Timeout(total=1), budget=None, breaker=None, proxy_status=False
+        s.NO_RETRY,
+        timeout=s.Timeout(total=1),
+        backoff=s.Backoff(stretch=False),
+        budget=None,
+        breaker=None,
+        proxy_status=False,
     )
 
 
@@ -207,3 +216,44 @@ def test_a_fallback_upstream_that_could_run_a_write_twice_is_refused(written):
 )
 def test_a_fallback_upstream_may_lose_a_key_that_no_second_copy_rests_on(written):
     assert with_spare(**written).routes
+
+
+STRETCH, NO_STRETCH = "backoff: {stretch: on}", "backoff: {stretch: off}"
+
+
+@pytest.mark.parametrize(
+    ("defaults", "route", "stretches"),
+    [
+        ("", "", True),
+        ("retry: {statuses: 503}", "retry: {max_retries: }, backoff: on", True),
+        ("", "retry: {max_retries: 5}", False),
+        ("", "backoff: {jitter: full}", False),
+        ("retry: {max_retries: 3}", "budget: off", False),
+        ("backoff: {base: 1s}", "", False),
+        ("", "backoff: {base: 1s, stretch: on}", True),
+        ("retry: {max_retries: 3}", STRETCH, True),
+        (STRETCH, "retry: {max_retries: 3}, backoff: {base: 1s}", True),
+        (NO_STRETCH, "", False),
+        (NO_STRETCH, STRETCH, True),
+        (STRETCH, NO_STRETCH, False),
+        (STRETCH, "retry: off", False),
+        (STRETCH, "retry: {max_retries: 0}", False),
+        (STRETCH, "passthrough: on", False),
+        (STRETCH, "breaker: off", False),
+        (STRETCH, "breaker: {max_wait: 0}", False),
+        ("retry: off", "retry: on", True),
+        ("breaker: off", "breaker: on", True),
+    ],
+)
+def test_a_written_schedule_is_stretched_only_if_the_policy_asks(defaults, route, stretches):
+    assert policy(route, defaults).backoff.stretch is stretches
+
+
+def test_a_delivery_has_no_stretch():
+    with pytest.raises(PolicyError, match=r"deliver\.backoff\.stretch: unknown key"):
+        policy(f"deliver: {{{STRETCH}}}")
+
+
+def test_the_starter_policy_stretches_wherever_it_retries():
+    starter = load_policy(str(Path(__file__).parents[2] / "config/policy.yaml"), environ={})
+    assert all(route.policy.backoff.stretch for route in starter.routes if not route.passthrough)

@@ -43,7 +43,10 @@ def test_one_upstream_line_gives_every_default():
             "retry: {when: [{status: 403, wait: {header: X-Reset, format: epoch}}]}",
             s.Retry(when=(s.Condition({403}, wait=s.HeaderWait("x-reset", "epoch")),)),
         ),
-        ("backoff: {base: 1.5s, max: 1m30s, jitter: None}", s.Backoff(1.5, 2, 90, "none")),
+        (
+            "backoff: {base: 1.5s, max: 1m30s, jitter: None}",
+            s.Backoff(1.5, 2, 90, "none", stretch=False),
+        ),
         ("timeout: {connect: 0, idle: false, total: 2 s}", s.Timeout(None, None, 2, None)),
         ("timeout: off", s.Timeout(None, None, None, None)),
         ("budget: {ratio: 1e-1}", s.Budget(ratio=0.1)),
@@ -124,7 +127,9 @@ def test_the_environment_is_filled_in_once_as_text(written, environ, value):
 def test_the_environment_can_give_numbers_lists_and_switches():
     written = "retry: {max_retries: '${N}', statuses: '${S}'}, budget: '${B}'"
     assert policy(written, N="2", S="500,503", B="off") == s.Policy(
-        retry=s.Retry(max_retries=2, statuses={500, 503}), budget=None
+        retry=s.Retry(max_retries=2, statuses={500, 503}),
+        backoff=s.Backoff(stretch=False),
+        budget=None,
     )
 
 
