@@ -2,22 +2,33 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 
 from multidict import CIMultiDict
 
-from proxy.cli.forecast import Row, forecast, protections
+from proxy.cli.forecast import Row, delivery, forecast, protections
 from proxy.config import keys
 from proxy.config.display import as_data, one_line
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
-from proxy.policy.classify import classify_fault, knows_unprocessed
+from proxy.policy.classify import classify_fault
 from proxy.policy.durations import format_duration
-from proxy.policy.outcome import Failure, Fault, Reach
-from proxy.policy.retry import Ledger, Traits, has_key, lacks_key
+from proxy.policy.outcome import Failure, Fault, Reach, Stop
+from proxy.policy.retry import Circumstances, Ledger, Traits, decide, has_key, lacks_key
 from proxy.policy.routing import Router
-from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream
+from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream, UpstreamFallback
 from proxy.policy.targets import match_path
 
 Section = tuple[str, list[Row]]
+
+_NOT_RETRIED = {
+    Stop.NOT_TRANSIENT: "it is not in retry.errors",
+    Stop.NOT_REPEATABLE: "the request may have run",
+    Stop.DISABLED: "no retries are allowed",
+    Stop.RETRIES: "no retries are left",
+    Stop.RETRY_AFTER: "its wait is above retry.max_retry_after",
+    Stop.DEADLINE: "the wait before a retry would pass timeout.total",
+}
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,13 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
     yield "Route", [request, *_route_rows(route, upstream, sent)]
     yield "Policy", list(_policy_rows(route.policy))
     if policy.deliver:
-        yield "Delivery", list(forecast(policy, repeats=True))
+        yield "Delivery", list(delivery(policy.deliver))
     else:
         traits = _traits(policy.retry, question)
         yield "Retries", [*_verdicts(policy, traits, question), *tightened]
-        repeats = traits.repeatable or knows_unprocessed(policy.retry)
-        yield "Waits and load", list(forecast(policy, repeats))
+        fallback = policy.fallback
+        other = upstreams[fallback.upstream] if isinstance(fallback, UpstreamFallback) else None
+        yield "Waits and load", list(forecast(policy, traits, other))
     if rows := list(protections(policy, upstream, question.method, question.headers)):
         yield "Protection", rows
 
@@ -105,21 +117,7 @@ def _verdicts(policy: Policy, traits: Traits, question: Question) -> Iterator[Ro
     retry = policy.retry
     yield "repeatable", _why_repeatable(retry, traits, question)
 
-    def verdict(failure: Failure) -> str:
-        ledger = Ledger(traits, retry.max_retries)
-        ledger.record(failure)
-        if failure.final:
-            return "not retried: it is not in retry.errors"
-        if failure.unreachable and policy.breaker and policy.breaker.max_wait:
-            return "held until the upstream accepts connections, using up no retry"
-        if not retry.max_retries:
-            return "not retried: no retries are allowed"
-        if ledger.may_resend(failure):
-            return "retried" if ledger.may_have_run else "retried, since nothing ran"
-        if traits.repeatable:
-            return "not retried: a conditional write could fail on its own first copy"
-        return "not retried: the request may have run"
-
+    verdict = partial(_verdict, policy, traits)
     yield "no connection", verdict(classify_fault(retry, Fault.REFUSED, sent=False))
     yield "reset", verdict(classify_fault(retry, Fault.RESET, sent=True))
     if policy.timeout.attempt:
@@ -130,13 +128,38 @@ def _verdicts(policy: Policy, traits: Traits, question: Question) -> Iterator[Ro
         statuses.setdefault(verdict(Failure(reach, status=status)), []).append(status)
     yield from ((one_line(group).strip("[]"), text) for text, group in statuses.items())
     if traits.keyed and retry.max_retries:
-        yield "409 to a resend", "retried, since the first copy is still running"
+        resent = Failure(Reach.ANSWERED, status=503), Failure(Reach.ANSWERED, status=409)
+        yield "409 to a resend", verdict(*resent, since="the first copy is still running")
     for index, condition in enumerate(retry.when):
         reach = Reach.UNPROCESSED if condition.unprocessed else Reach.ANSWERED
         status = min(condition.statuses or [0])
-        yield f"when[{index}]", verdict(Failure(reach, status=status))
+        floor = condition.wait if isinstance(condition.wait, int | float) else 0
+        yield f"when[{index}]", verdict(Failure(reach, status=status, floor=floor))
     if retry.unless:
         yield "unless", "never retried, whatever is said above"
+
+
+def _verdict(policy: Policy, traits: Traits, *failures: Failure, since: str = "") -> str:
+    """Words what is decided after the last of these failures of one request."""
+    ledger = Ledger(traits, policy.retry.max_retries)
+    for failure in failures:
+        ledger.record(failure)
+        decision = _ask(policy, ledger, failure)
+    if decision is Stop.NOT_REPEATABLE and traits.repeatable:
+        return "not retried: a conditional write could fail on its own first copy"
+    if isinstance(decision, Stop):
+        return f"not retried: {_NOT_RETRIED.get(decision, decision)}"
+    if not ledger.retries:
+        return "held until the upstream accepts connections, using up no retry"
+    since = since if ledger.may_have_run else "nothing ran"
+    return f"retried, since {since}" if since else "retried"
+
+
+def _ask(policy: Policy, ledger: Ledger, failure: Failure) -> Stop | float:
+    """As for a request that fails at once on an idle route, and draws the shortest backoff."""
+    holds = bool(policy.breaker and policy.breaker.max_wait)
+    facts = Circumstances(now=0, draw=0, time_left=policy.timeout.total or inf, breaker_holds=holds)
+    return decide(policy, ledger, failure, None, facts)
 
 
 def _why_repeatable(retry: Retry, traits: Traits, question: Question) -> str:

@@ -1,9 +1,12 @@
 """The figures in `explain`: waits, the worst case, and what shields the upstream."""
 
 from collections.abc import Iterator, Mapping
+from math import inf
 
+from proxy.cli.worst_case import WorstCase, worst_case
 from proxy.policy.backoff import delay
 from proxy.policy.durations import format_duration
+from proxy.policy.retry import Traits
 from proxy.policy.settings import (
     Backoff,
     Deliver,
@@ -19,21 +22,20 @@ Row = tuple[str, str]
 _WAITS_SHOWN = 10
 
 
-def forecast(policy: Policy, repeats: bool) -> Iterator[Row]:
-    """`repeats` says whether the upstream can get this request more than once."""
-    if policy.deliver:
-        yield from _delivery(policy.deliver)
-        return
+def forecast(policy: Policy, traits: Traits, fallback: Upstream | None) -> Iterator[Row]:
     retries = policy.retry.max_retries
     waits = _wait_ranges(policy.backoff, retries)
+    backoff = sum(high for _, high in waits)
     yield from _schedule(waits)
     if retries:
-        yield "all backoff", f"at most {format_duration(sum(high for _, high in waits))}"
+        yield "all backoff", f"at most {format_duration(backoff)}"
         limit = format_duration(policy.retry.max_retry_after)
         yield "Retry-After", f"adds at most {limit}; a response that asks for more goes back"
-    yield "worst wait", _worst_wait(policy, sum(high for _, high in waits), repeats)
-    copies = 1 + retries if repeats else 1
-    yield "worst load", f"{copies} {'copies' if copies > 1 else 'copy'} of this request"
+    worst = worst_case(policy, traits, backoff, fallback)
+    included = f", the fallback upstream {fallback.name} included" if fallback else ""
+    yield "worst wait", _worst_wait(policy, worst, included)
+    copies = f"{worst.copies} {'copies' if worst.copies > 1 else 'copy'}"
+    yield "worst load", f"{copies} of this request{included}"
     if (budget := policy.budget) and retries:
         yield (
             "budget",
@@ -60,24 +62,18 @@ def _schedule(waits: list[tuple[float, float]]) -> Iterator[Row]:
             yield "...", ""
 
 
-def _worst_wait(policy: Policy, backoff: float, repeats: bool) -> str:
-    timeout, retry = policy.timeout, policy.retry
-    waiting = backoff + (policy.breaker.max_wait if policy.breaker else 0)
-    waiting += retry.max_retry_after if retry.max_retries or policy.rate_limit else 0
-    if timeout.attempt and timeout.connect:
-        attempts = 1 + retry.max_retries
-        worst = (
-            waiting + attempts * timeout.connect + (attempts if repeats else 1) * timeout.attempt
-        )
-        if not timeout.total or worst < timeout.total:
-            return f"{format_duration(worst)} for a response head, plus any upload and queueing"
-    if timeout.total:
-        return f"{format_duration(timeout.total)} for a response head (timeout.total)"
-    limits = "timeout.total" if timeout.attempt else "timeout.attempt or timeout.total"
-    return f"{format_duration(waiting)} plus the attempts themselves; to bound those, set {limits}"
+def _worst_wait(policy: Policy, worst: WorstCase, included: str) -> str:
+    if worst.wait < inf:
+        wait = f"{format_duration(worst.wait)} for a response head{included}"
+        if worst.wait == policy.timeout.total:
+            return f"{wait} (timeout.total), plus any upload"
+        return f"{wait}, plus any upload and queueing"
+    waiting = format_duration(worst.between_attempts)
+    limits = "timeout.total" if policy.timeout.attempt else "timeout.attempt or timeout.total"
+    return f"{waiting} plus the attempts themselves; to bound those, set {limits}"
 
 
-def _delivery(deliver: Deliver) -> Iterator[Row]:
+def delivery(deliver: Deliver) -> Iterator[Row]:
     yield "answer", "202, once the request is stored"
     yield "retried", "after a 5xx, 408, 429 or connection failure, with one Idempotency-Key"
     yield "gives up", f"after {format_duration(deliver.lifetime)}, leaving a dead letter"

@@ -52,7 +52,32 @@ def test_a_long_schedule_is_cut_short(rows):
 
 def test_the_worst_wait_adds_attempts_backoff_holding_and_retry_after(rows):
     keys = "retry: {max_retries: 1}, backoff: {base: 1s}, timeout: {attempt: 3s}"
-    assert rows(keys)["worst wait"].startswith(f"{2 * (2 + 3) + 1 + 10 + 30}s ")
+    assert rows(keys)["worst wait"].startswith(f"{2 * (2 + 3) + 1 + (2 + 10) + 30}s ")
+
+
+def test_the_worst_wait_adds_the_time_for_a_body_that_a_condition_searches(rows):
+    keys = "retry: {when: {body: busy}}, timeout: {total: 1s}"
+    assert rows(keys)["worst wait"].startswith("3s ")
+
+
+@pytest.mark.parametrize(
+    ("keys", "label", "text"),
+    [
+        ("retry: {errors: connect}", "reset", "not retried: it is not in retry.errors"),
+        ("", "no connection", "held until"),
+        ("retry: {when: {status: 403, wait: 1s}}", "when[0]", "retried"),
+        ("retry: {when: {status: 403, wait: 1m}}", "when[0]", "not retried: its wait is above"),
+        (
+            "backoff: {base: 2s, jitter: none}, timeout: {total: 1s}",
+            "reset",
+            "not retried: the wait",
+        ),
+        ("retry: {idempotency_key: trust}", "409 to a resend", "retried, since the first copy"),
+        ("retry: {idempotency_key: trust, max_retries: 1}", "409 to a resend", "not retried: no"),
+    ],
+)
+def test_a_verdict_is_the_one_that_the_engine_would_reach(rows, keys, label, text):
+    assert rows(keys, "GET", "/a", "Idempotency-Key: k")[label].startswith(text)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""The longest that one request can wait, and the most copies of it that upstreams can get."""
+
+from dataclasses import dataclass
+from math import inf
+
+from proxy.config.idempotency import fallback_retries
+from proxy.engine.buffering import FOR_A_SEARCH
+from proxy.policy.classify import knows_unprocessed
+from proxy.policy.retry import Traits
+from proxy.policy.settings import Policy, Upstream
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    between_attempts: float
+    wait: float  # infinite where no timeout bounds the attempts
+    copies: int
+
+
+def worst_case(
+    policy: Policy, traits: Traits, backoff: float, fallback: Upstream | None
+) -> WorstCase:
+    """`backoff` is the most that all the waits before retries add up to."""
+    retry = policy.retry
+    held = policy.breaker.max_wait if policy.breaker else 0
+    told = retry.max_retry_after if retry.max_retries or policy.rate_limit else 0
+    between = backoff + held + told
+    repeats = traits.repeatable or knows_unprocessed(retry)
+    copies = 1 + retry.max_retries if repeats else 1
+    # The failed connect that gets a caller held uses up no retry.
+    connects = 1 + retry.max_retries + (1 if held else 0)
+    wait = _longest(policy, between, connects, copies)
+    if fallback is not None:
+        # A write falls back only if none of its copies can have run.
+        before = copies if not traits.write or knows_unprocessed(retry) else 0
+        attempts = 1 + fallback_retries(policy, fallback)
+        after = attempts if repeats else 1
+        both = _longest(policy, between, connects, before) + _longest(policy, 0, attempts, after)
+        wait, copies = max(wait, both), max(copies, before + after)
+    return WorstCase(between, wait, copies)
+
+
+def _longest(policy: Policy, between: float, connects: int, copies: int) -> float:
+    """The time spent on one upstream, since each gets a `timeout.total` of its own."""
+    timeout, conditions = policy.timeout, policy.retry.when + policy.retry.unless
+    # Timeouts end at a response's head, and the body that a condition searches comes after it.
+    search = FOR_A_SEARCH if copies and any(each.body for each in conditions) else 0
+    answering = copies * ((timeout.attempt or inf) + search) if copies else 0
+    step_by_step = between + connects * (timeout.connect or inf) + answering
+    return min(step_by_step, (timeout.total or inf) + search)
