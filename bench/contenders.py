@@ -19,8 +19,10 @@ from bench.processes import HOST, Command, Server, free_port, program, scratch_f
 OURS = "retry-proxy"
 
 
-def retry_proxy(file: Path, port: int, upstream: int, options: Options) -> Command:
-    defaults: dict[str, Any] = {"backoff": {"base": f"{options.backoff}s"}}
+def our_policy(port: int, upstream: int, options: Options) -> str:
+    defaults: dict[str, Any] = {}
+    if options.backoff != Options.backoff:  # otherwise the default schedule is what is measured
+        defaults["backoff"] = {"base": f"{options.backoff}s"}
     if options.attempt_timeout:
         defaults["timeout"] = {"attempt": f"{options.give_up_ms}ms"}
     if options.hedge_after:
@@ -38,7 +40,11 @@ def retry_proxy(file: Path, port: int, upstream: int, options: Options) -> Comma
         "routes": [{"name": each[1:], "match": {"prefix": each}} for each in options.prefixes],
         "log": {"requests": "all" if options.access_log else "notable"},
     }
-    file.write_text(yaml.safe_dump(policy))
+    return yaml.safe_dump(policy)
+
+
+def retry_proxy(file: Path, port: int, upstream: int, options: Options) -> Command:
+    file.write_text(our_policy(port, upstream, options))
     return ["run", str(file)]
 
 

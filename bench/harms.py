@@ -1,35 +1,17 @@
 """Traffic on which a breaker, a limiter or a hedge can do more harm than no proxy at all.
 
-Figures are as in scenarios.py. `work` is upstream time spent, as a multiple of what was asked for.
+Figures are as in scene.py. `work` is upstream time spent, as a multiple of what was asked for.
 """
 
-import asyncio
 import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 from bench.options import Options
-from bench.scenarios import Blip, Figures, Flaky, Restart, Scenario, duplicates, errors, p99_ms
-from bench.traffic import Call, Reply
-
-
-def p50_ms(calls: list[Call]) -> float:
-    return 1000 * sorted(call.latency for call in calls)[len(calls) // 2]
-
-
-@dataclass
-class Capacity:
-    """An upstream that refuses at once what it has no worker for."""
-
-    free: int
-
-    async def serve(self, seconds: float) -> Reply:
-        if not self.free:
-            return Reply(503)
-        self.free -= 1
-        await asyncio.sleep(seconds)
-        self.free += 1
-        return Reply()
+from bench.scene import Scene, Scores, pick
+from bench.scenes import Blip, Flaky, Restart
+from proxy.lab.calls import Call
+from proxy.lab.scenario import Allowance, Callers, Capacity, Incident, Scope, Workers
 
 
 @dataclass
@@ -42,17 +24,11 @@ class SlowAnswers(Blip):
     start: float = 0
     length: float = 11
     usual: float = 3
+    spread: ClassVar = 0.2
     bar: ClassVar = {"errors_after": 5, "p99_after_ms": 5000}
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if self.down(now):
-            return Reply(503)
-        await asyncio.sleep(self.usual * self.random.uniform(0.8, 1.2))
-        return Reply()
-
-    def score(self, calls: list[Call]) -> Figures:
-        after = [call for call in calls if call.at >= self.start + self.length]
-        return {"errors_after": errors(after), "p99_after_ms": p99_ms(after)}
+    def score(self, calls: list[Call]) -> Scores:
+        return self.after(calls)
 
 
 @dataclass
@@ -71,10 +47,8 @@ class TightTimeout(SlowAnswers):
     def options(self) -> Options:
         return Options(attempt_timeout=self.attempt_timeout)
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if self.down(now):
-            await asyncio.sleep(2 * self.attempt_timeout)
-        return await super().answer(call, now)
+    def incidents(self) -> list[Incident]:
+        return [Incident("error", self.start, self.length, delay=2 * self.attempt_timeout)]
 
 
 @dataclass
@@ -90,47 +64,38 @@ class LongPolls(SlowAnswers):
     poll: float = 8
     bar: ClassVar = {"errors_after": 0.5, "p99_after_ms": 1200}
 
-    def call(self, at: float) -> Call:
-        polls = self.random.random() < self.poll_share
-        return Call(at, path="/events") if polls else super().call(at)
+    def callers(self) -> list[Callers]:
+        polls = self.stream(
+            self.poll_share, path="/events", answer_time=self.poll, spread=0, long_poll=True
+        )
+        return [self.stream(1 - self.poll_share), polls]
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if call.path == "/events" and not self.down(now):
-            await asyncio.sleep(self.poll)
-            return Reply()
-        return await super().answer(call, now)
-
-    def score(self, calls: list[Call]) -> Figures:
-        return super().score([call for call in calls if call.path != "/events"])
+    def score(self, calls: list[Call]) -> Scores:
+        return self.after([call for call in calls if not call.callers.long_poll])
 
 
 @dataclass
-class BadTenant(Scenario):
+class BadTenant(Scene):
     """A busy tenant's POSTs always fail. Nothing in the head tells them from everyone else's."""
 
     seconds: float = 14
     patience: float = 5
+    usual: float = 0.05
     broken_share: float = 0.85
     bar: ClassVar = {"sound_errors": 1, "sound_p50_ms": 100}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.broken: set[float] = set()
+    def callers(self) -> list[Callers]:
+        return [
+            self.stream(share, methods=("POST",), path="/graphql", tenant=tenant)
+            for tenant, share in (("broken", self.broken_share), ("sound", 1 - self.broken_share))
+        ]
 
-    def call(self, at: float) -> Call:
-        if self.random.random() < self.broken_share:
-            self.broken.add(at)
-        return Call(at, "POST", "/graphql")
+    def incidents(self) -> list[Incident]:
+        return [Incident("error", scope=Scope(tenant="broken"))]
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if call.at in self.broken:
-            return Reply(503)
-        await asyncio.sleep(0.05)
-        return Reply()
-
-    def score(self, calls: list[Call]) -> Figures:
-        sound = [call for call in calls if call.at not in self.broken and call.at > 4]
-        return {"sound_errors": errors(sound), "sound_p50_ms": p50_ms(sound)}
+    def score(self, calls: list[Call]) -> Scores:
+        sound = (call for call in calls if call.callers.tenant == "sound" and call.at > 4)
+        return pick(sound, "errors", "p50_ms", label="sound_{}")
 
 
 @dataclass
@@ -144,7 +109,7 @@ class HalfDead(Flaky):
 
 
 @dataclass
-class Shedding(Scenario):
+class Shedding(Scene):
     """At twice its capacity, the upstream refuses the excess at once. Waiting gains nothing."""
 
     rate: float = 200
@@ -152,21 +117,18 @@ class Shedding(Scenario):
     patience: float = 5
     workers: int = 50
     usual: float = 0.5
+    spread: ClassVar = 0.2
     bar: ClassVar = {"errors": 55, "load": 1.35, "p99_ms": 1500}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.capacity = Capacity(self.workers)
+    def capacity(self) -> Capacity:
+        return Workers(self.workers, "shed")
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        return await self.capacity.serve(self.usual * self.random.uniform(0.8, 1.2))
-
-    def score(self, calls: list[Call]) -> Figures:
-        return {**super().score(calls), "p99_ms": p99_ms(calls)}
+    def score(self, calls: list[Call]) -> Scores:
+        return pick(calls, "errors", "load", "p99_ms")
 
 
 @dataclass
-class Quota(Scenario):
+class Quota(Scene):
     """Callers run a fifth over a limit that is counted in fixed windows."""
 
     rate: float = 120
@@ -176,27 +138,18 @@ class Quota(Scenario):
     limit: int = 300
     bar: ClassVar = {"errors": 1, "load": 1.55, "p99_ms": 6000}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.used, self.resets = 0, 0.0
+    def capacity(self) -> Capacity:
+        return Allowance(self.limit, self.window)
 
     def options(self) -> Options:
         return Options(rate_limited=True)
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if now >= self.resets:
-            self.used, self.resets = 0, (now // self.window + 1) * self.window
-        if self.used >= self.limit:
-            return Reply(429, f"Retry-After: {math.ceil(self.resets - now)}\r\n")
-        self.used += 1
-        return Reply()
-
-    def score(self, calls: list[Call]) -> Figures:
-        return {**super().score(calls), "p99_ms": p99_ms(calls)}
+    def score(self, calls: list[Call]) -> Scores:
+        return pick(calls, "errors", "load", "p99_ms")
 
 
 @dataclass
-class CostlyTail(Scenario):
+class CostlyTail(Scene):
     """The slow requests are slow because they are big, so a hedge only doubles their work."""
 
     seconds: float = 20
@@ -205,36 +158,30 @@ class CostlyTail(Scenario):
     usual: float = 0.01
     big: float = 0.5
     big_share: float = 0.08
+    spread: ClassVar = 0.2
     for_peers: ClassVar = False  # none hedges by percentile, and a fixed timeout ruins big requests
     bar: ClassVar = {"errors": 0, "p50_ms": 300, "work": 1.27}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.free_at = [0.0] * self.workers
+    def callers(self) -> list[Callers]:
+        return [
+            self.stream(1 - self.big_share, path="/search"),
+            self.stream(self.big_share, path="/search?all", answer_time=self.big),
+        ]
+
+    def capacity(self) -> Capacity:
+        return Workers(self.workers)
 
     def options(self) -> Options:
         return Options(hedge_after=self.usual * 10)
 
-    def call(self, at: float) -> Call:
-        return Call(at, path="/search?all" if self.random.random() < self.big_share else "/search")
-
-    def cost(self, call: Call) -> float:
-        return self.big if call.path.endswith("?all") else self.usual
-
-    async def answer(self, call: Call, now: float) -> Reply:
-        self.free_at.sort()
-        ends = max(self.free_at[0], now) + self.cost(call) * self.random.uniform(0.8, 1.2)
-        self.free_at[0] = ends
-        await asyncio.sleep(ends - now)
-        return Reply()
-
-    def score(self, calls: list[Call]) -> Figures:
-        work = sum(self.cost(call) * len(call.hits) for call in calls) / sum(map(self.cost, calls))
-        return {"errors": errors(calls), "p50_ms": p50_ms(calls), "work": work}
+    def score(self, calls: list[Call]) -> Scores:
+        asked = sum(call.callers.answer_time for call in calls)
+        done = sum(call.callers.answer_time * len(call.hits) for call in calls)
+        return pick(calls, "errors", "p50_ms") | {"work": done / (asked or 1)}
 
 
 @dataclass
-class Flapping(Scenario):
+class Flapping(Scene):
     """The upstream is up and down in alternate seconds, and its answers take a while."""
 
     seconds: float = 12
@@ -242,14 +189,12 @@ class Flapping(Scenario):
     usual: float = 0.2
     bar: ClassVar = {"errors": 2}
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if now // self.period % 2:
-            return Reply(503)
-        await asyncio.sleep(self.usual)
-        return Reply()
+    def incidents(self) -> list[Incident]:
+        periods = math.ceil((self.seconds + self.patience) / self.period)
+        return [Incident("error", odd * self.period, self.period) for odd in range(1, periods, 2)]
 
-    def score(self, calls: list[Call]) -> Figures:
-        return {**super().score(calls), "p99_ms": p99_ms(calls)}
+    def score(self, calls: list[Call]) -> Scores:
+        return pick(calls, "errors", "load", "p99_ms")
 
 
 @dataclass
@@ -261,25 +206,16 @@ class RestartShedding(Restart):
     usual: float = 0.1
     bar: ClassVar = {"errors_after": 2, "duplicates": 0}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.capacity = Capacity(self.workers)
+    def capacity(self) -> Capacity:
+        return Workers(self.workers, "shed")
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        return await self.capacity.serve(self.usual)
-
-    def score(self, calls: list[Call]) -> Figures:
-        after = [call for call in calls if call.at >= self.start + self.length]
-        return {
-            "errors_held": errors([call for call in calls if self.down(call.at)]),
-            "errors_after": errors(after),
-            "p99_after_ms": p99_ms(after),
-            "duplicates": duplicates(calls),
-        }
+    def score(self, calls: list[Call]) -> Scores:
+        held = pick(self.caught(calls), "errors", label="{}_held")
+        return held | self.after(calls) | pick(calls, "duplicates")
 
 
 @dataclass
-class Stray429s(Scenario):
+class Stray429s(Scene):
     """A few 429s come whatever the rate. An adaptive route must not slow down for them."""
 
     seconds: float = 12
@@ -290,17 +226,14 @@ class Stray429s(Scenario):
     def options(self) -> Options:
         return Options(rate_limited=True)
 
-    async def answer(self, call: Call, now: float) -> Reply:
-        if self.random.random() < self.share:
-            return Reply(429)
-        await asyncio.sleep(self.usual)
-        return Reply()
+    def incidents(self) -> list[Incident]:
+        return [Incident("error", share=self.share, status=429)]
 
-    def score(self, calls: list[Call]) -> Figures:
-        return {"errors": errors(calls), "p50_ms": p50_ms(calls), "p99_ms": p99_ms(calls)}
+    def score(self, calls: list[Call]) -> Scores:
+        return pick(calls, "errors", "p50_ms", "p99_ms")
 
 
-HARMS: dict[str, type[Scenario]] = {
+HARMS: dict[str, type[Scene]] = {
     "slow-answers": SlowAnswers,
     "tight-timeout": TightTimeout,
     "long-polls": LongPolls,

@@ -1,33 +1,18 @@
-"""Both ends of a trial: a scripted upstream and open-loop callers, on loopback."""
+"""Plays a scenario on the real clock: its upstream and its callers, on loopback."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 from bench.processes import HOST, free_port
+from proxy.lab.calls import Call, draw_calls
+from proxy.lab.faults import FaultyUpstream
+from proxy.lab.scenario import Scenario
 
 GONE = (OSError, EOFError)
 
-
-@dataclass
-class Call:
-    """One caller's request and what became of it. Times are seconds into the trial."""
-
-    at: float
-    method: str = "GET"
-    path: str = "/items"
-    hits: list[float] = field(default_factory=list)
-    ok: bool = False
-    latency: float = 0.0
-
-
-@dataclass
-class Reply:
-    status: int = 200
-    headers: str = ""
-    cut_short: bool = False
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 def body_for(number: int) -> bytes:
@@ -51,15 +36,14 @@ async def read_body(reader: asyncio.StreamReader, headers: dict[str, str]) -> by
 
 
 class Trial:
-    """Sends `calls` on schedule, and serves them upstream through `answer`."""
-
-    def __init__(self, calls: Iterable[Call], answer: Callable[[Call, float], Awaitable[Reply]]):
-        self.calls = list(calls)
+    def __init__(self, scenario: Scenario) -> None:
+        self.calls = draw_calls(scenario)
         self.upstream_port = free_port()
-        self._answer = answer
+        self._closures = scenario.closures
+        self._upstream = FaultyUpstream(scenario)
         self._began = time.monotonic()
         self._idle_upstream: set[asyncio.StreamWriter] = set()
-        self._idle_callers: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+        self._idle_callers: dict[int, list[Connection]] = defaultdict(list)  # by port
 
     def now(self) -> float:
         return time.monotonic() - self._began
@@ -76,14 +60,25 @@ class Trial:
         for writer in list(self._idle_upstream):
             writer.close()
 
-    async def run(self, port: int, patience: float) -> None:
+    async def run(self, ports: list[int]) -> None:
+        """`ports` has one entry for each sidecar."""
         self._began = time.monotonic()
         async with asyncio.TaskGroup() as group:
-            for number, call in enumerate(self.calls):
+            group.create_task(self._close_port_on_schedule())
+            for call in self.calls:
                 await asyncio.sleep(call.at - self.now())
-                group.create_task(self._call(port, number, patience))
-        for _, writer in self._idle_callers:
-            writer.close()
+                group.create_task(self._call(call, ports[call.sidecar]))
+        for idle in self._idle_callers.values():
+            for _, writer in idle:
+                writer.close()
+        self._server.close()
+
+    async def _close_port_on_schedule(self) -> None:
+        for closure in self._closures:
+            await asyncio.sleep(closure.start - self.now())
+            await self.stop_upstream()
+            await asyncio.sleep(closure.end - self.now())
+            await self.start_upstream()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(*GONE, asyncio.CancelledError):
@@ -93,36 +88,37 @@ class Trial:
                 self._idle_upstream.discard(writer)
                 await read_body(reader, headers)
                 number = int(headers["x-call"])
-                self.calls[number].hits.append(self.now())
-                reply = await self._answer(self.calls[number], self.now())
+                reply = self._upstream.receive(self.calls[number], self.now())
+                await asyncio.sleep(reply.delay)
+                if reply.broken == "reset":
+                    break
                 body = body_for(number) if reply.status == 200 else b"unavailable"
                 closing = not self._server.is_serving()
-                extra = reply.headers + "Connection: close\r\n" * closing
+                extra = f"Retry-After: {reply.retry_after}\r\n" if reply.retry_after else ""
+                extra += "Connection: close\r\n" * closing
                 head = f"HTTP/1.1 {reply.status} X\r\nContent-Length: {len(body)}\r\n{extra}\r\n"
-                writer.write(head.encode() + (body[:700] if reply.cut_short else body))
-                if reply.cut_short or closing:
+                writer.write(head.encode() + (body[:700] if reply.broken else body))
+                if reply.broken or closing:
                     break
         self._idle_upstream.discard(writer)
 
-    async def _call(self, port: int, number: int, patience: float) -> None:
-        call = self.calls[number]
-        while self._idle_callers and self._idle_callers[-1][0].at_eof():
-            self._idle_callers.pop()[1].close()
-        body = "Content-Length: 2\r\n\r\n{}" if call.method == "POST" else "\r\n"
-        text = f"{call.method} {call.path} HTTP/1.1\r\nHost: app\r\nX-Call: {number}\r\n{body}"
+    async def _call(self, call: Call, port: int) -> None:
+        idle, number = self._idle_callers[port], call.number
+        while idle and idle[-1][0].at_eof():
+            idle.pop()[1].close()
+        fields = {"Host": "app", **call.headers, "X-Call": number}
+        text = f"{call.method} {call.path} HTTP/1.1\r\n"
+        text += "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        text += "Content-Length: 2\r\n\r\n{}" if call.method == "POST" else "\r\n"
         writer = None
         try:
-            async with asyncio.timeout(patience):
-                reader, writer = (
-                    self._idle_callers.pop()
-                    if self._idle_callers
-                    else await asyncio.open_connection(HOST, port)
-                )
+            async with asyncio.timeout(call.callers.patience):
+                reader, writer = idle.pop() if idle else await asyncio.open_connection(HOST, port)
                 writer.write(text.encode())
                 first, headers = await read_head(reader)
                 call.ok = await read_body(reader, headers) == body_for(number) and first[1] == "200"
             if headers.get("connection", "").lower() != "close":
-                self._idle_callers.append((reader, writer))
+                idle.append((reader, writer))
                 writer = None
         except (*GONE, ValueError):
             pass

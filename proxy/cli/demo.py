@@ -20,13 +20,13 @@ from proxy.config import PolicyError, parse_address
 from proxy.lab import demo
 from proxy.lab.figures import Figures, latency, percent
 from proxy.lab.playground import FAULT_SECONDS, FLAKY, Flaky, Playground
-from proxy.lab.scenarios import Scenario
+from proxy.lab.presets import Preset
 from proxy.lab.server import FREE_PORT, DemoServer, proxy_before
 from proxy.policy.settings import Address
 
 INTERRUPTED = 128 + signal.SIGINT
 
-Results = dict[Scenario, tuple[Figures, Figures]]  # direct, then proxied
+Results = dict[Preset, tuple[Figures, Figures]]  # direct, then proxied
 
 
 @click.command("demo")

@@ -20,8 +20,8 @@ from proxy.config import PolicyError
 from proxy.lab import contenders, terminal
 from proxy.lab.contenders import CannotSimulate, Contender
 from proxy.lab.contention import contend
+from proxy.lab.presets import PRESETS, Preset
 from proxy.lab.results import Result
-from proxy.lab.scenarios import SCENARIOS, Scenario
 from proxy.lab.simulation import simulate
 from proxy.lab.variations import vary
 from proxy.policy.durations import format_duration, parse_duration
@@ -76,7 +76,7 @@ _count = partial(click.option, type=click.IntRange(1, 100_000), metavar="N")
 
 
 @click.command("simulate")
-@click.argument("name", metavar="SCENARIO", type=click.Choice([*SCENARIOS, CONTENTION], False))
+@click.argument("name", metavar="SCENARIO", type=click.Choice([*PRESETS, CONTENTION], False))
 @click.option("--policy", "files", metavar="FILE", multiple=True, help="A policy; repeatable.")
 @click.option("--route", metavar="NAME", help="Default: the route that takes the rest.")
 @click.option("--no-baselines", is_flag=True, help="Leave out no proxy and immediate retries.")
@@ -135,12 +135,12 @@ def command(
         if name == CONTENTION:
             _contention(console, clients, trials, changes["seed"], as_json, svg)
             return
-        scenario = vary(SCENARIOS[name], changes)
-        entrants = [] if no_baselines else contenders.baselines(scenario)
-        entrants += _policies(scenario, files, route)
+        preset = vary(PRESETS[name], changes)
+        entrants = [] if no_baselines else contenders.baselines(preset)
+        entrants += _policies(preset, files, route)
         if not changes["methods"]:
-            scenario = replace(scenario, methods=contenders.methods_for(scenario, entrants))
-        _compare(console, scenario, entrants, as_json, svg)
+            preset = replace(preset, methods=contenders.methods_for(preset, entrants))
+        _compare(console, preset, entrants, as_json, svg)
     except (PolicyError, CannotSimulate) as error:
         click.echo(str(error), err=True)
         sys.exit(1)
@@ -155,38 +155,39 @@ def _refuse_stray_options(name: str) -> None:
             raise click.UsageError(f"{option.opts[0]} does not apply to {name}")
 
 
-def _policies(scenario: Scenario, files: tuple[str, ...], route: str | None) -> list[Contender]:
+def _policies(preset: Preset, files: tuple[str, ...], route: str | None) -> list[Contender]:
     if route is not None and not files:
         raise click.UsageError("--route needs --policy")
     short = [Path(file).name for file in files]
     names = short if len(set(short)) == len(short) else files
     given = [contenders.from_file(*each, route) for each in zip(files, names, strict=True)]
-    return given or contenders.defaults(scenario)
+    return given or contenders.defaults(preset)
 
 
 def _compare(
-    console: Console, scenario: Scenario, entrants: list[Contender], as_json: bool, svg: str | None
+    console: Console, preset: Preset, entrants: list[Contender], as_json: bool, svg: str | None
 ) -> None:
     results = []
     for number, entrant in enumerate(entrants, 1):
         with _progress(f"Simulating {number} of {len(entrants)}") as report:
-            results.append(Result.of(entrant.name, scenario, simulate(scenario, entrant, report)))
+            calls = simulate(preset.scenario(), entrant, report)
+            results.append(Result.of(entrant.name, preset, calls))
     if not results[0].overall.requests:
         raise CannotSimulate("no caller arrived; raise --rate or --duration")
     if as_json:
-        click.echo(json.dumps({"scenario": asdict(scenario), "results": [*map(asdict, results)]}))
+        click.echo(json.dumps({"scenario": asdict(preset), "results": [*map(asdict, results)]}))
     else:
-        console.print(f"{scenario.name}, seed {scenario.seed}", style="bold")
-        console.print(f"{scenario.describe()}\n")
-        terminal.print_table(console, scenario, results)
+        console.print(f"{preset.name}, seed {preset.seed}", style="bold")
+        console.print(f"{preset.describe()}\n")
+        terminal.print_table(console, preset, results)
         for entrant in filter(lambda each: each.note, entrants):
             console.print(f"{entrant.name}: {entrant.note}.", style="dim")
         console.print()
-        terminal.print_timeline(console, scenario, results)
+        terminal.print_timeline(console, preset, results)
     if svg is not None:
         from proxy.lab.svg import timeline_chart
 
-        _save(svg, timeline_chart(scenario, results))
+        _save(svg, timeline_chart(preset, results))
 
 
 def _contention(

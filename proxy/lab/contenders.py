@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from proxy.config import load_policy
 from proxy.config.faults import suggest
-from proxy.lab.scenarios import Scenario
+from proxy.lab.presets import Preset
 from proxy.policy import settings
 from proxy.policy.durations import format_duration
 from proxy.policy.settings import DEFAULT_NAME, Address, Policy, Route, Settings, Timeout, Url
@@ -35,32 +35,36 @@ def _built_in(name: str, policy: Policy, note: str = "", limited: bool = True) -
     return Contender(name, Settings((upstream,), (route,), limits=limits), route, note)
 
 
-def baselines(scenario: Scenario) -> list[Contender]:
+def baselines(preset: Preset) -> list[Contender]:
     """With everything switched off, the engine passes a request on as if it were not there."""
     bare = Policy(retry=settings.NO_RETRY, budget=None, breaker=None)
     eager = replace(
         bare,
         retry=settings.Retry(),
         backoff=settings.Backoff(base=0),
-        timeout=Timeout(attempt=scenario.attempt_timeout),
+        timeout=Timeout(attempt=preset.attempt_timeout),
     )
     note = f"up to {eager.retry.max_retries}, with no wait, budget or breaker"
-    if scenario.attempt_timeout:
-        note += f"; an attempt gets {format_duration(scenario.attempt_timeout)}"
+    if preset.attempt_timeout:
+        note += f"; an attempt gets {format_duration(preset.attempt_timeout)}"
     return [
         _built_in("no proxy", bare, limited=False),
         replace(_built_in("immediate retries", eager, note, limited=False), sees_retry_after=False),
     ]
 
 
-def defaults(scenario: Scenario) -> list[Contender]:
+def default_policy(attempt_timeout: float | None = None) -> Contender:
+    return _built_in("defaults", Policy(timeout=Timeout(attempt=attempt_timeout)))
+
+
+def defaults(preset: Preset) -> list[Contender]:
     """The default policy, and beside it the one key that this fault calls for, if any."""
-    found = [_built_in("defaults", Policy())]
-    if scenario.attempt_timeout:
-        note = f"the defaults, and timeout.attempt: {format_duration(scenario.attempt_timeout)}"
-        policy = Policy(timeout=Timeout(attempt=scenario.attempt_timeout))
+    found = [default_policy()]
+    if preset.attempt_timeout:
+        note = f"the defaults, and timeout.attempt: {format_duration(preset.attempt_timeout)}"
+        policy = Policy(timeout=Timeout(attempt=preset.attempt_timeout))
         found.append(_built_in("with timeout", policy, note))
-    if scenario.excess == "throttle":
+    if preset.excess == "throttle":
         policy = Policy(rate_limit=settings.RateLimit())
         found.append(_built_in("with rate_limit", policy, "the defaults, and rate_limit: adaptive"))
     return found
@@ -84,11 +88,11 @@ def from_file(path: str, name: str, route_name: str | None) -> Contender:
     return Contender(name, loaded, route, note)
 
 
-def methods_for(scenario: Scenario, contenders: list[Contender]) -> tuple[str, ...]:
+def methods_for(preset: Preset, contenders: list[Contender]) -> tuple[str, ...]:
     """The scenario's own methods, unless the routes would never see them."""
     matched = [each.route.match.methods for each in contenders if each.route.match.methods]
     if not matched:
-        return scenario.methods
+        return preset.methods
     common = frozenset.intersection(*matched)
-    usable = tuple(method for method in scenario.methods if method in common)
-    return usable or tuple(sorted(common)) or scenario.methods
+    usable = tuple(method for method in preset.methods if method in common)
+    return usable or tuple(sorted(common)) or preset.methods

@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from random import Random
 
 import aiohttp
 from aiohttp import web
 
+from proxy.lab.calls import Call, draw_calls
 from proxy.lab.faults import FaultyUpstream
-from proxy.lab.scenarios import SCENARIOS, Call, Scenario
+from proxy.lab.presets import PRESETS, Preset
 from proxy.lab.server import FREE_PORT, DemoServer, proxy_before, respond
 from proxy.policy.settings import Address
 
 ACTS = (
-    replace(SCENARIOS["flaky"], rate=100, seconds=2.5, share=0.2),
-    replace(SCENARIOS["blip"], rate=100, seconds=3, start=0.5, length=2),
-    replace(SCENARIOS["restart"], rate=100, seconds=3, start=0.5, length=2),
+    replace(PRESETS["flaky"], rate=100, seconds=2.5, share=0.2),
+    replace(PRESETS["blip"], rate=100, seconds=3, start=0.5, length=2),
+    replace(PRESETS["restart"], rate=100, seconds=3, start=0.5, length=2),
 )
 QUIET = b"log: {level: error, requests: off}"
 CALL_HEADER = "X-Demo-Call"
@@ -26,20 +26,20 @@ CALL_HEADER = "X-Demo-Call"
 class Lane:
     """One set of callers, with an upstream to itself so that the lanes cannot affect each other."""
 
-    def __init__(self, scenario: Scenario) -> None:
-        random = Random(scenario.seed)
-        self.calls = scenario.calls(random)
+    def __init__(self, preset: Preset) -> None:
+        scenario = preset.scenario()
+        self.calls = draw_calls(scenario)
         self.finished: list[Call] = []
         self.upstream = DemoServer(self._serve)
-        self._scenario = scenario
-        self._faults = FaultyUpstream(scenario, random)
+        self._preset = preset
+        self._faults = FaultyUpstream(scenario)
         self._clock = asyncio.get_running_loop().time
         self._began = self._clock()
 
     async def run(self, address: Address, on_answer: Callable[[], object]) -> None:
         # aiohttp resends a request by itself when a reused connection fails, so none is reused.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        timeout = aiohttp.ClientTimeout(self._scenario.patience)
+        timeout = aiohttp.ClientTimeout(self._preset.patience)
         self._began = self._clock()
         async with (
             aiohttp.ClientSession(
@@ -47,7 +47,7 @@ class Lane:
             ) as http,
             asyncio.TaskGroup() as group,
         ):
-            if self._scenario.closed:
+            if self._preset.closed:
                 group.create_task(self._restart())
             for number, call in enumerate(self.calls):
                 await asyncio.sleep(call.at - self._now())
@@ -58,13 +58,14 @@ class Lane:
         return self._clock() - self._began
 
     async def _restart(self) -> None:
-        await asyncio.sleep(self._scenario.start)
-        await self.upstream.restart(self._scenario.end - self._scenario.start)
+        await asyncio.sleep(self._preset.start)
+        await self.upstream.restart(self._preset.end - self._preset.start)
 
     async def _serve(self, request: web.BaseRequest) -> web.Response:
-        if CALL_HEADER in request.headers:
-            self.calls[int(request.headers[CALL_HEADER])].hits.append(self._now())
-        return await respond(self._faults.receive(self._now()))
+        if CALL_HEADER not in request.headers:
+            return web.Response(status=404)
+        call = self.calls[int(request.headers[CALL_HEADER])]
+        return await respond(self._faults.receive(call, self._now()))
 
     async def _call(self, http: aiohttp.ClientSession, number: int) -> None:
         call, began = self.calls[number], self._now()
@@ -78,9 +79,9 @@ class Lane:
         self.finished.append(call)
 
 
-async def play(scenario: Scenario, on_answer: Callable[[Lane, Lane], object]) -> tuple[Lane, Lane]:
+async def play(preset: Preset, on_answer: Callable[[Lane, Lane], object]) -> tuple[Lane, Lane]:
     """The direct lane comes first, then the proxied one."""
-    direct, proxied = Lane(scenario), Lane(scenario)
+    direct, proxied = Lane(preset), Lane(preset)
     async with (
         direct.upstream,
         proxied.upstream,

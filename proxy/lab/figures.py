@@ -1,12 +1,9 @@
 """What a run cost the callers and the upstream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from proxy.lab.scenarios import Call
-from proxy.policy.settings import Retry
-
-IDEMPOTENT = Retry().idempotent_methods
+from proxy.lab.calls import Call
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Figures:
         latencies = sorted(call.latency for call in calls) or [0.0]
         errors = sum(not call.ok for call in calls)
         hits = sum(len(call.hits) for call in calls)
-        writes = [call for call in calls if call.method not in IDEMPOTENT]
+        writes = [call for call in calls if not call.repeatable]
         return cls(
             requests=len(calls),
             errors=errors,
@@ -40,6 +37,12 @@ class Figures:
             writes=len(writes),
             duplicates=sum(len(call.hits) > 1 for call in writes),
         )
+
+
+def load_during(calls: Sequence[Call], lasts: Callable[[float], bool]) -> float:
+    """What the upstream received in a stretch of time, for each caller who arrived in it."""
+    hits = sum(lasts(hit) for call in calls for hit in call.hits)
+    return round(hits / (sum(lasts(call.at) for call in calls) or 1), 4)
 
 
 def percent(value: float) -> str:

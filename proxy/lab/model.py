@@ -12,7 +12,9 @@ from proxy.policy.outcome import Fault
 
 def make_request(method: str, path: str, headers: dict[str, str] | None = None) -> Request:
     fields = [(encode(name), encode(value)) for name, value in (headers or {}).items()]
-    return Request(method, path, path, fields, CIMultiDict(headers or {}))
+    request = Request(method, path, path.partition("?")[0], fields, CIMultiDict(headers or {}))
+    request.host = request.headers.get("host")
+    return request
 
 
 class ModelEndpoint:

@@ -1,24 +1,29 @@
 """Upstreams that stay up, for a person to try the proxy on."""
 
 import asyncio
+from dataclasses import replace
+from itertools import count
 from random import Random
 
 from aiohttp import web
 
+from proxy.lab.calls import Call
 from proxy.lab.faults import FaultyUpstream, Reply
-from proxy.lab.scenarios import SCENARIOS
+from proxy.lab.presets import PRESETS
 from proxy.lab.server import DemoServer, respond
 
-FLAKY = SCENARIOS["flaky"]
+FLAKY = PRESETS["flaky"]
 FAULT_SECONDS = 3.0
 
 
 class Flaky:
     def __init__(self, random: Random) -> None:
-        self._faults = FaultyUpstream(FLAKY, random)
+        self._faults = FaultyUpstream(replace(FLAKY, seed=random.getrandbits(32)).scenario())
+        self._numbers = count()
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
-        return await respond(self._faults.receive(now=0))
+        call = Call(0, request.method, request.path, number=next(self._numbers))
+        return await respond(self._faults.receive(call, now=0))
 
 
 class Playground(Flaky):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from proxy.lab.figures import Figures
-from proxy.lab.scenarios import Call, Scenario
+from proxy.lab.calls import Call
+from proxy.lab.figures import Figures, load_during
+from proxy.lab.presets import Preset
 
 
 @dataclass(frozen=True)
@@ -34,36 +35,35 @@ class Result:
     timeline: Timeline
 
     @classmethod
-    def of(cls, name: str, scenario: Scenario, calls: list[Call]) -> "Result":
-        timeline = _timeline(scenario, calls)
+    def of(cls, name: str, preset: Preset, calls: list[Call]) -> "Result":
+        timeline = _timeline(preset, calls)
         in_fault = after_fault = load_in_fault = None
-        if scenario.length is not None:
-            if caught := [call for call in calls if scenario.in_fault(call.at)]:
+        if preset.length is not None:
+            if caught := [call for call in calls if preset.in_fault(call.at)]:
                 in_fault = Figures.of(caught)
-                hits = sum(scenario.in_fault(hit) for call in calls for hit in call.hits)
-                load_in_fault = round(hits / len(caught), 4)
-            if later := [call for call in calls if call.at >= scenario.end]:
+                load_in_fault = load_during(calls, preset.in_fault)
+            if later := [call for call in calls if call.at >= preset.end]:
                 after_fault = Figures.of(later)
         peak = round(max(timeline.upstream_rate))
         return cls(name, Figures.of(calls), peak, in_fault, after_fault, load_in_fault, timeline)
 
 
-def _timeline(scenario: Scenario, calls: list[Call]) -> Timeline:
+def _timeline(preset: Preset, calls: list[Call]) -> Timeline:
     def step_of(at: float) -> int:
-        return int(at / scenario.step + 1e-9)
+        return int(at / preset.step + 1e-9)
 
     arrivals = Counter(step_of(call.at) for call in calls)
     hits = Counter(step_of(hit) for call in calls for hit in call.hits)
     errors = Counter(step_of(call.at) for call in calls if not call.ok)
-    steps = max(math.ceil(scenario.seconds / scenario.step - 1e-9), max([0, *arrivals, *hits]) + 1)
+    steps = max(math.ceil(preset.seconds / preset.step - 1e-9), max([0, *arrivals, *hits]) + 1)
     slowest = [0.0] * steps
     for call in calls:
         slowest[step_of(call.at)] = max(slowest[step_of(call.at)], round(call.latency, 4))
 
     def rates(counts: Counter[int]) -> list[float]:
-        return [round(counts[step] / scenario.step, 4) for step in range(steps)]
+        return [round(counts[step] / preset.step, 4) for step in range(steps)]
 
-    return Timeline(scenario.step, rates(arrivals), rates(hits), rates(errors), slowest)
+    return Timeline(preset.step, rates(arrivals), rates(hits), rates(errors), slowest)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Plays a scenario through the real engine, on the virtual clock."""
 
 import asyncio
+import contextlib
 import logging
+import math
 from collections.abc import Callable
+from functools import partial
 from random import Random
 
 from proxy.engine.attempt import Attempt
@@ -10,18 +13,19 @@ from proxy.engine.message import Request, Response
 from proxy.engine.quota import Quotas
 from proxy.engine.route import Commons, Route
 from proxy.engine.upstream import Upstream
+from proxy.lab.calls import Call, draw_calls
 from proxy.lab.clock import run_virtually
 from proxy.lab.contenders import Contender
 from proxy.lab.faults import FaultyUpstream, Reply
-from proxy.lab.figures import IDEMPOTENT
 from proxy.lab.model import ModelEndpoint, make_request
-from proxy.lab.scenarios import Call, Scenario
-from proxy.policy.outcome import Stop
+from proxy.lab.scenario import Scenario
+from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import UpstreamFallback
 
 Progress = Callable[[float], object]  # is told the share that is done
 
 REPORT_EVERY = 500  # requests
+BREAKS = {"reset": Fault.RESET, "cut": Fault.CUT_SHORT}
 
 
 def simulate(
@@ -37,40 +41,42 @@ def simulate(
 
 
 async def _play(scenario: Scenario, contender: Contender, progress: Progress) -> list[Call]:
-    world = World(scenario, contender)
-    calls = world.calls
-    fleet = [world.sidecar() for _ in range(min(scenario.sidecars, len(calls)))]
+    stage = Stage(scenario, contender)
+    calls = stage.calls
+    fleet = {each: stage.sidecar(scenario.hops) for each in sorted({x.sidecar for x in calls})}
     async with asyncio.TaskGroup() as group:
         for number, call in enumerate(calls):
-            if call.at > world.loop.time():
-                await asyncio.sleep(call.at - world.loop.time())
-            group.create_task(world.send(call, fleet[number % len(fleet)]))
+            if call.at > stage.loop.time():
+                await asyncio.sleep(call.at - stage.loop.time())
+            group.create_task(stage.send(call, fleet[call.sidecar]))
             if number % REPORT_EVERY == 0:
                 progress(number / len(calls))
     progress(1)
     return calls
 
 
-class World:
+class Stage:
     """All that surrounds the engine: the callers, and one upstream that every sidecar shares."""
 
     def __init__(self, scenario: Scenario, contender: Contender) -> None:
         random = Random(scenario.seed)
         self.loop = asyncio.get_running_loop()
-        self.calls = scenario.calls(random)
-        self._scenario = scenario
+        self.calls = draw_calls(scenario, random)
         self._contender = contender
-        self._upstream = FaultyUpstream(scenario, random)
+        self._answer_time = scenario.callers[0].answer_time  # of a fallback upstream
+        self._upstream = FaultyUpstream(scenario)
         self._engine_random = Random(random.getrandbits(64))
         self._under_way: dict[Request, Call] = {}
 
-    def sidecar(self) -> Route:
+    def sidecar(self, hops: int = 1) -> Route:
         """A route with a budget, a breaker and limits of its own."""
         settings, route = self._contender.settings, self._contender.route
         fallback = route.policy.fallback
         upstreams = {}
         for each in settings.upstreams:
-            if each.name == route.upstream:
+            if each.name == route.upstream and hops > 1:
+                endpoint = ModelEndpoint(partial(self._pass_on, self.sidecar(hops - 1)))
+            elif each.name == route.upstream:
                 endpoint = ModelEndpoint(self._receive, self._listening)
             elif isinstance(fallback, UpstreamFallback) and each.name == fallback.upstream:
                 endpoint = ModelEndpoint(self._receive_at_fallback)
@@ -81,33 +87,48 @@ class World:
         return Route(route, upstreams, Commons(Quotas(settings.limits), self._engine_random))
 
     async def send(self, call: Call, route: Route) -> None:
-        keyed = {} if call.method in IDEMPOTENT else {"Idempotency-Key": "simulated"}
-        request = make_request(call.method, call.path, keyed)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(call.callers.patience):
+                call.ok = (await self._ask(route, call)).status < 400
+        call.latency = self.loop.time() - call.at
+
+    async def _ask(self, route: Route, call: Call) -> Response:
+        request = make_request(call.method, call.path, call.headers)
         self._under_way[request] = call
         exchange, stop = route.open(request), None
         try:
-            async with asyncio.timeout(self._scenario.patience):
-                call.ok = (await exchange.run()).status < 400
-        except TimeoutError:
+            return await exchange.run()
+        except asyncio.CancelledError:
             stop = Stop.CALLER_LEFT
+            raise
         finally:
             exchange.close(stop)
             del self._under_way[request]
-        call.latency = self.loop.time() - call.at
-        call.fell_back = exchange.fell_back is not None
+            call.fell_back = exchange.fell_back is not None
+
+    def _pass_on(self, inner: Route, attempt: Attempt) -> None:
+        async def relay(call: Call) -> None:
+            attempt.answer(await self._ask(inner, call))
+
+        attempt.abort = self.loop.create_task(relay(self._under_way[attempt.request])).cancel
 
     def _listening(self) -> bool:
-        return self._scenario.listening(self.loop.time())
+        return self._upstream.listening(self.loop.time())
 
     def _receive(self, attempt: Attempt) -> None:
-        now = self.loop.time()
-        self._under_way[attempt.request].hits.append(now)
-        self._answer(attempt, self._upstream.receive(now))
+        call = self._under_way[attempt.request]
+        self._answer(attempt, self._upstream.receive(call, self.loop.time()))
 
     def _receive_at_fallback(self, attempt: Attempt) -> None:
-        self._answer(attempt, Reply(200, self._scenario.latency))
+        self._answer(attempt, Reply(200, self._answer_time))
 
     def _answer(self, attempt: Attempt, reply: Reply) -> None:
+        if reply.delay == math.inf:
+            return
+        if reply.broken:
+            fault = BREAKS[reply.broken]
+            attempt.abort = self.loop.call_later(reply.delay, attempt.fail, fault).cancel
+            return
         fields = []
         if reply.retry_after and self._contender.sees_retry_after:
             fields.append((b"Retry-After", b"%d" % reply.retry_after))

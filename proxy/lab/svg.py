@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator
 
 from proxy.lab.contention import LABELS, Cost
 from proxy.lab.figures import latency, percent
+from proxy.lab.presets import Preset
 from proxy.lab.results import Result, TimeAxis
-from proxy.lab.scenarios import Scenario
 
 BLUE, RED, AMBER, GREY, INK = "#3b7dd8", "#d64545", "#e0a030", "#ececec", "#222222"
 WIDTH = 10  # inches
@@ -34,21 +34,21 @@ STYLE = {
 }
 
 
-def timeline_chart(scenario: Scenario, results: Sequence[Result]) -> bytes:
+def timeline_chart(preset: Preset, results: Sequence[Result]) -> bytes:
     """A row for each contender. Each column has one scale, so that the rows can be compared."""
     whole = TimeAxis.covering(results, MOST_COLUMNS, stretch=False)
-    arriving = math.ceil(scenario.seconds / scenario.step)
-    arrivals = TimeAxis(scenario.step, arriving, min(arriving, MOST_COLUMNS))
+    arriving = math.ceil(preset.seconds / preset.step)
+    arrivals = TimeAxis(preset.step, arriving, min(arriving, MOST_COLUMNS))
     with matplotlib.style.context(["default", STYLE]):
-        figure = _figure(f"{scenario.name}: {scenario.describe()}", 1.3 + 1.45 * len(results))
+        figure = _figure(f"{preset.name}: {preset.describe()}", 1.3 + 1.45 * len(results))
         grid = figure.subplots(len(results), 3, sharex="col", sharey="col", squeeze=False)
         for result, (load, errors, waits) in zip(results, grid, strict=True):
             _name_row(load, result.name)
-            _draw_load(load, whole, result, scenario.capacity)
+            _draw_load(load, whole, result, preset.capacity)
             _draw_errors(errors, arrivals, result)
             _draw_waits(waits, arrivals, result)
             for axes in (load, errors, waits):
-                _mark_fault(axes, scenario)
+                _mark_fault(axes, preset)
         arrived = "when the caller arrived, s", arrivals
         for axes, (label, time) in zip(
             grid[-1], (("time, s", whole), arrived, arrived), strict=True
@@ -117,9 +117,9 @@ def _name_row(axes: Axes, name: str) -> None:
     )
 
 
-def _mark_fault(axes: Axes, scenario: Scenario) -> None:
-    if scenario.length is not None:
-        axes.axvspan(scenario.start, scenario.end, color=GREY, zorder=0, label="the fault")
+def _mark_fault(axes: Axes, preset: Preset) -> None:
+    if preset.length is not None:
+        axes.axvspan(preset.start, preset.end, color=GREY, zorder=0, label="the fault")
 
 
 def _render(figure: Figure) -> bytes:

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from proxy.lab.contention import LABELS, Cost
 from proxy.lab.figures import Figures, latency, percent
+from proxy.lab.presets import Preset
 from proxy.lab.results import Result, TimeAxis
-from proxy.lab.scenarios import Scenario
 from proxy.policy.durations import format_duration
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -21,7 +21,7 @@ LOAD_ROWS = 3
 WIDEST = 100
 
 
-def print_table(console: Console, scenario: Scenario, results: Sequence[Result]) -> None:
+def print_table(console: Console, preset: Preset, results: Sequence[Result]) -> None:
     def errors(figures: Figures | None) -> Text | None:
         colour = "red" if figures and figures.errors else "green"
         return Text(percent(figures.error_percent), colour) if figures else None
@@ -48,7 +48,7 @@ def print_table(console: Console, scenario: Scenario, results: Sequence[Result])
     for result, cells in zip(results, rows, strict=True):
         table.add_row(Text(result.name), *(cells[heading] for heading in headings))
     console.print(table)
-    step = format_duration(scenario.step)
+    step = format_duration(preset.step)
     legend = f"Load is upstream requests per caller request. The peak is over {step}."
     console.print(f"\n{legend}", style="dim")
     for result in results:
@@ -61,7 +61,7 @@ def print_table(console: Console, scenario: Scenario, results: Sequence[Result])
         console.print("No write arrived more than once.", style="dim")
 
 
-def print_timeline(console: Console, scenario: Scenario, results: Sequence[Result]) -> None:
+def print_timeline(console: Console, preset: Preset, results: Sequence[Result]) -> None:
     """One strip for each contender, all on the same scales."""
     blocks = ASCII_BLOCKS if console.options.ascii_only else BLOCKS
     width = max(20, min(console.width, WIDEST) - MARGIN - 1)
@@ -77,8 +77,8 @@ def print_timeline(console: Console, scenario: Scenario, results: Sequence[Resul
         failed = next(_bars(time.error_percents(result.timeline), 100, 1, blocks))
         _print_line(console, "failed", failed, "red")
     seconds = time.seconds
-    if scenario.length is not None:
-        first, last = (round(min(1, at / seconds) * width) for at in (scenario.start, scenario.end))
+    if preset.length is not None:
+        first, last = (round(min(1, at / seconds) * width) for at in (preset.start, preset.end))
         console.print()
         _print_line(console, "fault", " " * first + "=" * max(1, last - first), "yellow")
     _print_line(console, "seconds", _ticks(seconds, width), "dim")

@@ -13,12 +13,12 @@ from click.testing import CliRunner
 from proxy.cli import main
 from proxy.lab import demo
 from proxy.lab.playground import Flaky, Playground
-from proxy.lab.scenarios import SCENARIOS
+from proxy.lab.presets import PRESETS
 from proxy.lab.server import DemoServer, proxy_before
 
 
 def test_the_demo_shows_that_a_restart_fails_only_direct_callers(monkeypatch):
-    restart = replace(SCENARIOS["restart"], rate=60, seconds=0.7, start=0.1, length=0.6)
+    restart = replace(PRESETS["restart"], rate=60, seconds=0.7, start=0.1, length=0.6)
     monkeypatch.setattr(demo, "ACTS", [restart])
     result = CliRunner().invoke(main, ["demo"])
     assert result.exit_code == 0

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main, simulate
-from proxy.lab.scenarios import SCENARIOS
+from proxy.lab.presets import PRESETS
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,7 +25,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", PRESETS)
 def test_each_scenario_prints_a_table_and_a_chart_in_80_columns(name):
     result = run(f"{name} --rate 5 --callers 5", env={"COLUMNS": "80"})
     assert (result.exit_code, result.stderr) == (0, "")

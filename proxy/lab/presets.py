@@ -1,29 +1,17 @@
-"""Who calls when, and what goes wrong meanwhile. Times are seconds from the start of a run."""
+"""The scenarios of `simulate` and `demo`, in the flat form that a user's options can change."""
 
-from dataclasses import dataclass, field
-from random import Random
+import math
+from dataclasses import dataclass
 from typing import Literal
 
+from proxy.lab.scenario import Callers, Incident, Scenario, Throughput
 from proxy.policy.durations import format_duration
-
-PATHS = 10_000
-
-
-@dataclass(slots=True)
-class Call:
-    """One caller's request, and what became of it."""
-
-    at: float
-    method: str
-    path: str
-    hits: list[float] = field(default_factory=list)  # when the upstream received it
-    ok: bool = False
-    fell_back: bool = False
-    latency: float = 0.0
 
 
 @dataclass(frozen=True)
-class Scenario:
+class Preset:
+    """One stream of callers and one fault. `simulate --json` prints these fields."""
+
     name: str
     seconds: float = 8  # for which callers keep arriving
     rate: float = 150
@@ -54,23 +42,29 @@ class Scenario:
     def in_fault(self, now: float) -> bool:
         return self.start <= now < self.end
 
-    def listening(self, now: float) -> bool:
-        return not (self.closed and self.in_fault(now))
-
-    def calls(self, random: Random) -> list[Call]:
-        """Callers arrive independently, and do not wait for one another."""
-        calls = [self._call(self.start, random) for _ in range(self.crowd)]
-        at = 0.0
-        while self.rate:
-            at += random.expovariate(self.rate * (self.surge if self.in_fault(at) else 1))
-            if at >= self.seconds:
-                break
-            calls.append(self._call(at, random))
-        return sorted(calls, key=lambda call: call.at)
-
-    def _call(self, at: float, random: Random) -> Call:
-        method = random.choice(self.methods) if len(self.methods) > 1 else self.methods[0]
-        return Call(at, method, f"/items/{random.randrange(PATHS)}")
+    def scenario(self) -> Scenario:
+        callers = Callers(
+            rate=self.rate,
+            arrivals=(self.start,) * self.crowd,
+            patience=self.patience,
+            methods=self.methods,
+            keyed=True,
+            answer_time=self.latency,
+        )
+        span = self.start, math.inf if self.length is None else self.length
+        incidents = []
+        if self.closed:
+            incidents.append(Incident("closed", *span))
+        if self.share:
+            incidents.append(Incident("error", *span, self.share, delay=self.latency))
+        if self.surge != 1:
+            incidents.append(Incident("surge", *span, factor=self.surge))
+        capacity = None
+        if self.capacity:
+            capacity = Throughput(self.capacity, self.excess, refusal_time=self.latency)
+        return Scenario(
+            (callers,), tuple(incidents), capacity, self.seconds, self.sidecars, seed=self.seed
+        )
 
     def describe_fault(self) -> str:
         parts = []
@@ -105,14 +99,14 @@ class Scenario:
         return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences if each)
 
 
-SCENARIOS = {
+PRESETS = {
     each.name: each
     for each in (
-        Scenario("flaky", share=0.25),
-        Scenario("blip", start=2, length=3, share=1),
-        Scenario("restart", start=2, length=4, closed=True, methods=("GET", "POST")),
-        Scenario("outage", seconds=20, start=2, length=16, share=1),
-        Scenario(
+        Preset("flaky", share=0.25),
+        Preset("blip", start=2, length=3, share=1),
+        Preset("restart", start=2, length=4, closed=True, methods=("GET", "POST")),
+        Preset("outage", seconds=20, start=2, length=16, share=1),
+        Preset(
             "overload",
             seconds=16,
             patience=2,
@@ -123,8 +117,8 @@ SCENARIOS = {
             surge=2.5,
             attempt_timeout=0.5,
         ),
-        Scenario("throttled", seconds=4, rate=200, capacity=100, excess="throttle"),
-        Scenario(
+        Preset("throttled", seconds=4, rate=200, capacity=100, excess="throttle"),
+        Preset(
             "herd",
             seconds=4,
             rate=0,
