@@ -40,13 +40,13 @@ def play_virtually(scene: Scene, contender: str) -> Scores:
 def play_for_real(scene: Scene, contender: str) -> Scores:
     raise_file_limit()
     try:
-        return asyncio.run(_play_over_sockets(scene, contender))
+        return asyncio.run(play_over_sockets(scene, contender))
     except BenchError as error:
         progress(f"{contender}: FAILED: {error}")
         return {}
 
 
-async def _play_over_sockets(scene: Scene, contender: str) -> Scores:
+async def play_over_sockets(scene: Scene, contender: str) -> Scores:
     trial = Trial(scene.scenario())
     await trial.start_upstream()
     with contextlib.ExitStack() as proxies:

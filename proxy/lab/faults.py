@@ -92,12 +92,13 @@ class FaultyUpstream:
         )
 
     def _answer_time(self, call: Call) -> float:
-        callers = call.callers
-        if not (callers.spread or callers.skew):
-            return callers.answer_time
-        draw = self._luck(call, "time")
-        tail = math.exp(callers.skew * min(_deviations(draw), MOST_DEVIATIONS))
-        return callers.answer_time * (1 + callers.spread * (2 * draw - 1)) * tail
+        callers, seconds = call.callers, call.callers.answer_time
+        if callers.spread:
+            seconds *= 1 + callers.spread * (2 * self._luck(call, "time") - 1)
+        if callers.skew:
+            size = _deviations(luck(self._scenario.seed, call.number, "size"))
+            seconds *= math.exp(callers.skew * min(size, MOST_DEVIATIONS))
+        return seconds
 
     def _pass_through(self, limit: Throughput, now: float, seconds: float, cost: float) -> Reply:
         backlog = max(0.0, self._free_at - now)

@@ -21,7 +21,7 @@ class Figures:
 
     @classmethod
     def of(cls, calls: Sequence[Call]) -> "Figures":
-        latencies = sorted(call.latency for call in calls) or [0.0]
+        latencies = [call.latency for call in calls]
         errors = sum(not call.ok for call in calls)
         hits = sum(len(call.hits) for call in calls)
         writes = [call for call in calls if not call.repeatable]
@@ -30,13 +30,17 @@ class Figures:
             errors=errors,
             error_percent=round(100 * errors / (len(calls) or 1), 4),
             fallbacks=sum(call.fell_back for call in calls),
-            p50_seconds=round(latencies[len(latencies) // 2], 6),
-            p99_seconds=round(latencies[int(len(latencies) * 0.99)], 6),
+            p50_seconds=round(quantile(latencies, 0.5), 6),
+            p99_seconds=round(quantile(latencies, 0.99), 6),
             upstream_requests=hits,
             load=round(hits / (len(calls) or 1), 4),
             writes=len(writes),
             duplicates=sum(len(call.hits) > 1 for call in writes),
         )
+
+
+def quantile(values: Sequence[float], share: float) -> float:
+    return sorted(values)[int(len(values) * share)] if values else 0.0
 
 
 def load_during(calls: Sequence[Call], lasts: Callable[[float], bool]) -> float:

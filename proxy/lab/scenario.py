@@ -30,8 +30,8 @@ class Callers:
     keyed: bool = False  # writes have an Idempotency-Key
 
     answer_time: float = QUICK  # the median
-    spread: float = 0  # answer times lie evenly within this share of the median
-    skew: float = 0  # or have a long tail: the deviation of their logarithm
+    spread: float = 0  # each copy's time lies, by chance, within this share of it
+    skew: float = 0  # requests differ in size, with this deviation of the logarithm
     long_poll: bool = False  # the upstream only waits, so this takes none of its capacity
 
 
