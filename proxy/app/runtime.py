@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from ssl import SSLContext
 
-from proxy.engine.route import Commons, Observer, Route
+from proxy.engine.record import Observer
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
 from proxy.wire.dialer import tls_context
@@ -29,49 +32,39 @@ def tls_fingerprint(upstream: settings.Upstream) -> bytes:
 
 
 class Runtime:
-    """Building one changes nothing that is running, so a faulty reload leaves no trace."""
+    """Building one changes nothing that is running, until `registry.commit`."""
 
     def __init__(
         self,
         policy: settings.Settings,
-        commons: Commons,
+        registry: Registry,
         observer_for: Callable[[settings.Route], Observer],
-        previous: "Runtime | None" = None,
     ) -> None:
-        self.settings = policy
+        registry.begin()
+        registry.on_commit(partial(registry.quotas.apply, policy.limits))
         self.fingerprints = {each.name: tls_fingerprint(each) for each in policy.upstreams}
         # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
         self._contexts: dict[bytes, SSLContext] = {}
         self.upstreams: dict[str, Upstream] = {
-            each.name: self._unchanged(each, previous) or self._connect(each, commons)
+            each.name: registry.keep(
+                (each, self.fingerprints[each.name]),
+                partial(self._connect, each, registry),
+                Upstream.retire,
+            )
             for each in policy.upstreams
         }
-        before = previous.routes if previous else {}
         self.routes: dict[str, Route] = {
-            each.name: Route(
-                each, self.upstreams, commons, observer_for(each), before.get(each.name)
-            )
+            each.name: Route(each, self.upstreams, registry, observer_for(each))
             for each in policy.routes
         }
 
-    def retire(self, successor: "Runtime | None") -> None:
-        for name, upstream in self.upstreams.items():
-            if successor is None or successor.upstreams.get(name) is not upstream:
-                upstream.retire()
-
-    def _unchanged(self, wanted: settings.Upstream, previous: "Runtime | None") -> Upstream | None:
-        name = wanted.name
-        if previous is None or previous.fingerprints.get(name) != self.fingerprints[name]:
-            return None
-        return previous.upstreams[name] if previous.upstreams[name].settings == wanted else None
-
-    def _connect(self, upstream: settings.Upstream, commons: Commons) -> Upstream:
+    def _connect(self, upstream: settings.Upstream, registry: Registry) -> Upstream:
         context = None
         if any(url.secure for url in upstream.urls):
             files = self.fingerprints[upstream.name]
             context = self._contexts[files] = self._contexts.get(files) or _load_tls(upstream)
-        pools = [Pool(upstream, url, context, commons.quotas) for url in upstream.urls]
-        return Upstream(upstream, pools, commons.random)
+        pools = [Pool(upstream, url, context, registry.quotas) for url in upstream.urls]
+        return Upstream(upstream, pools, registry.random)
 
 
 def _load_tls(upstream: settings.Upstream) -> SSLContext:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from proxy import __version__
 from proxy.app.runtime import Runtime, SetupError
 from proxy.config.credentials import may_lend_more
-from proxy.engine.quota import Quotas
-from proxy.engine.route import Commons
+from proxy.engine.registry import Registry
 from proxy.policy.settings import Address, Settings
 from proxy.telemetry import Telemetry
 from proxy.wire.intake import Destination, Intake
@@ -31,9 +30,10 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         """Raises `SetupError`."""
         self.settings = settings = _fitted(settings)
-        self.commons = Commons(Quotas(settings.limits))
-        self.telemetry = Telemetry(settings, self.commons)
-        self.runtime = Runtime(settings, self.commons, self.telemetry.observer_for)
+        self.registry = Registry(settings.limits)
+        self.telemetry = Telemetry(settings, self.registry)
+        self.runtime = Runtime(settings, self.registry, self.telemetry.observer_for)
+        self.registry.commit()
         self.telemetry.use(settings, self.runtime.routes, self.runtime.upstreams)
         self._listeners: list[asyncio.Server] = []
 
@@ -42,7 +42,7 @@ class Service:
         settings = self.settings
         self._open_store(settings)
         self._use_dispatcher()
-        self.server = Server(self._intake(), self.commons.quotas, self.telemetry.refused)
+        self.server = Server(self._intake(), self.registry.quotas, self.telemetry.refused)
         try:
             self.address = await self._listen("listen", self.server, settings.listen)
             if settings.admin is not None:
@@ -70,11 +70,10 @@ class Service:
                 "listen has changed along with upstreams or routes, and the old address would "
                 "lend out this policy's credentials: restart to apply both"
             )
-        runtime = Runtime(settings, self.commons, self.telemetry.observer_for, self.runtime)
+        runtime = Runtime(settings, self.registry, self.telemetry.observer_for)
         self._open_store(settings)  # the last step that can fail
-        self.runtime.retire(runtime)
+        self.registry.commit()
         self.settings, self.runtime = settings, runtime
-        self.commons.quotas.apply(settings.limits)
         self.telemetry.use(settings, runtime.routes, runtime.upstreams)
         self._use_dispatcher()
         self.server.use(self._intake())
@@ -97,7 +96,7 @@ class Service:
         else:
             await asyncio.gather(self.server.drain(grace), self.dispatcher.stop_sending(grace))
             await self.dispatcher.close()
-        self.runtime.retire(None)
+        self.registry.close()
         for listener in self._listeners[1:]:
             listener.close()
         await self.telemetry.close()

@@ -11,6 +11,7 @@ from proxy.cli.forecast import Row, delivery, forecast, protections
 from proxy.config import keys
 from proxy.config.display import as_data, one_line
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
+from proxy.policy.breaker.visit import Outlook
 from proxy.policy.classify import classify_fault
 from proxy.policy.durations import format_duration
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
@@ -157,8 +158,8 @@ def _verdict(policy: Policy, traits: Traits, *failures: Failure, since: str = ""
 
 def _ask(policy: Policy, ledger: Ledger, failure: Failure) -> Stop | float:
     """As for a request that fails at once on an idle route, and draws the shortest backoff."""
-    holds = bool(policy.breaker and policy.breaker.max_wait)
-    facts = Circumstances(now=0, draw=0, time_left=policy.timeout.total or inf, breaker_holds=holds)
+    outlook = Outlook(policy.breaker.max_wait, inf, is_open=False) if policy.breaker else None
+    facts = Circumstances(now=0, draw=0, time_left=policy.timeout.total or inf, outlook=outlook)
     return decide(policy, ledger, failure, None, facts)
 
 

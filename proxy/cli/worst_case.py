@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 
-from proxy.config.idempotency import fallback_retries
 from proxy.engine.buffering import FOR_A_SEARCH
 from proxy.policy.classify import knows_unprocessed
-from proxy.policy.retry import Traits
+from proxy.policy.retry import Traits, fallback_policy
 from proxy.policy.settings import Policy, Upstream
 
 
@@ -33,7 +32,7 @@ def worst_case(
     if fallback is not None:
         # A write falls back only if none of its copies can have run.
         before = copies if not traits.write or knows_unprocessed(retry) else 0
-        attempts = 1 + fallback_retries(policy, fallback)
+        attempts = 1 + fallback_policy(policy, fallback).retry.max_retries
         after = attempts if repeats else 1
         both = _longest(policy, between, connects, before) + _longest(policy, 0, attempts, after)
         wait, copies = max(wait, both), max(copies, before + after)

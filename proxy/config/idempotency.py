@@ -1,17 +1,12 @@
 """Whether a route would send a write twice on the word of a key that its upstream never sees."""
 
-from proxy.policy.retry import lacks_key
+from proxy.policy.retry import fallback_policy, lacks_key
 from proxy.policy.settings import Policy, Route, Upstream
 
 
 def alters_key(upstream: Upstream) -> bool:
     changed = {name.decode().lower() for name, _ in upstream.set_headers}
     return "idempotency-key" in changed | upstream.remove_headers
-
-
-def fallback_retries(policy: Policy, fallback: Upstream) -> int:
-    """A fallback upstream gets one attempt at each URL, as far as `max_retries` goes."""
-    return min(policy.retry.max_retries, len(fallback.urls) - 1)
 
 
 def fallback_relies_on_key(route: Route, fallback: Upstream) -> bool:
@@ -21,7 +16,8 @@ def fallback_relies_on_key(route: Route, fallback: Upstream) -> bool:
         return False
     if methods and not any(lacks_key(retry, method, {}) for method in methods):
         return False
-    return fallback_retries(policy, fallback) > 0 and _retries_what_may_have_run(policy)
+    retries = fallback_policy(policy, fallback).retry.max_retries
+    return retries > 0 and _retries_what_may_have_run(policy)
 
 
 def _retries_what_may_have_run(policy: Policy) -> bool:

@@ -11,13 +11,14 @@ from proxy.deliveries.parcel import Parcel, new_id
 from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import Declined
 from proxy.engine.body import Body
-from proxy.engine.conclusion import annotate
-from proxy.engine.exchange import Exchange
-from proxy.engine.message import Broken, Request, Response
-from proxy.engine.problems import own_response, problem
+from proxy.engine.local import LocalAnswer
+from proxy.engine.message import Request, Response
+from proxy.engine.problems import own_response
 from proxy.engine.quota import Quota
 from proxy.engine.route import Route
-from proxy.policy.outcome import Fault, Stop
+from proxy.engine.stream import Broken
+from proxy.policy.admission import Refused
+from proxy.policy.outcome import Fault
 from proxy.policy.settings import MIB
 
 LARGEST_BODY = 10 * MIB
@@ -34,11 +35,7 @@ DECLINED = {
 }
 
 
-class NotAccepted(Exception):
-    """Its arguments are the status and the detail."""
-
-
-class Acceptance(Exchange):
+class Acceptance(LocalAnswer):
     _charged = 0
 
     def __init__(
@@ -53,27 +50,22 @@ class Acceptance(Exchange):
         self._storage = storage
         self._memory = memory
         self._wake_lane = wake_lane
-        if route.observer.traces:
-            route.observer.started(self)
 
-    async def run(self) -> Response:
+    async def answer(self) -> Response:
         try:
             self._check_head()
             id = await self._store(await self._read(self.request.body))
-        except NotAccepted as refusal:
-            return self._refuse(*refusal.args)
         finally:
             self._memory.give_back(self._charged)
-        self.status = 202
         document = json.dumps({"id": id}).encode() + b"\n"
-        return own_response(self.status, [(b"Content-Type", b"application/json")], document)
+        return own_response(202, [(b"Content-Type", b"application/json")], document)
 
     def _check_head(self) -> None:
         request = self.request
         if request.upgrade:
-            raise NotAccepted(*NO_UPGRADE)
+            raise Refused(*NO_UPGRADE)
         if int(request.headers.get("Content-Length", 0)) > LARGEST_BODY:
-            raise NotAccepted(*TOO_LARGE)
+            raise Refused(*TOO_LARGE)
         if request.caller is not None:
             request.caller.send_interim(Response.of(100, b"Continue", []))  # only if it asked
 
@@ -81,7 +73,7 @@ class Acceptance(Exchange):
         data = bytearray()
         if body is None:
             return data
-        body.wanted_again = False
+        body.read_only_once()
         idle, loop = self.route.policy.timeout.idle, self.route.loop
         try:
             async with asyncio.timeout(idle) as silence, contextlib.aclosing(body.chunks()) as rest:
@@ -90,17 +82,17 @@ class Acceptance(Exchange):
                     data += chunk
                     silence.reschedule(loop.time() + idle if idle else None)
         except TimeoutError:
-            raise NotAccepted(Fault.CALLER_STALLED.status, Fault.CALLER_STALLED.detail) from None
+            raise Refused(Fault.CALLER_STALLED.status, Fault.CALLER_STALLED.detail) from None
         except Broken as broken:
-            raise NotAccepted(broken.fault.status, broken.fault.detail) from None
+            raise Refused(broken.fault.status, broken.fault.detail) from None
         return data
 
     def _make_room(self, more: int) -> None:
         size = self._charged + more
         if size > LARGEST_BODY:
-            raise NotAccepted(*TOO_LARGE)
+            raise Refused(*TOO_LARGE)
         if not self._memory.take(more, LARGE_SHARE if size > LARGE else 1):
-            raise NotAccepted(*NO_MEMORY)
+            raise Refused(*NO_MEMORY)
         self._charged = size
 
     async def _store(self, body: bytearray) -> str:
@@ -113,18 +105,9 @@ class Acceptance(Exchange):
         try:
             answer = await stored
         except StoreError:
-            raise NotAccepted(*UNWRITABLE) from None
+            raise Refused(*UNWRITABLE) from None
         if isinstance(answer, Declined):
             if answer is not Declined.KEY_REUSED:
                 storage.committer.complain(DECLINED[answer][1])
-            raise NotAccepted(*DECLINED[answer])
+            raise Refused(*DECLINED[answer])
         return answer
-
-    def _refuse(self, status: int, detail: str) -> Response:
-        ours, self.detail = status >= 500, detail
-        self.stop, self.eventful = Stop.OVERLOADED if ours else Stop.REFUSED, True
-        self.error = "proxy_internal_error" if ours else "http_request_error"
-        response = problem(status, detail, stop=self.stop)
-        if ours:
-            response.fields.append((b"Retry-After", b"1"))
-        return annotate(self, response)

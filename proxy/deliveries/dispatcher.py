@@ -15,7 +15,6 @@ from proxy.deliveries.schema import State
 from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import AT_ONCE, Store, Totals
 from proxy.engine.backlog import Backlog
-from proxy.engine.exchange import Exchange
 from proxy.engine.message import Request
 from proxy.engine.quota import Quota
 from proxy.engine.route import Route
@@ -51,10 +50,10 @@ class Dispatcher:
                 fields = {"route": name, "waiting": backlog.waiting}
                 log.warning("deliveries have no route", extra={"fields": fields})
 
-    def opener(self, route: Route) -> Callable[[Request], Exchange] | None:
+    def opener(self, route: Route) -> Callable[[Route, Request], Acceptance] | None:
         if not route.policy.deliver:
             return None
-        return partial(Acceptance, self.storage, self.memory, self.lanes[route.name].wake, route)
+        return partial(Acceptance, self.storage, self.memory, self.lanes[route.name].wake)
 
     def backlogs(self) -> dict[str, Backlog]:
         now, totals = self.storage.clock(), self.storage.store.totals

@@ -9,8 +9,10 @@ from proxy.deliveries.signing import signature_fields
 from proxy.deliveries.store import Due
 from proxy.engine.attempt import Attempt
 from proxy.engine.buffering import SMALL
-from proxy.engine.message import Broken, Response
+from proxy.engine.exchange import Exchange
+from proxy.engine.message import Response
 from proxy.engine.route import Route
+from proxy.engine.stream import Broken
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import Deliver, Field
 from proxy.policy.signals import retry_after
@@ -27,30 +29,31 @@ class Sending:
         self._clock = clock
         request = due.parcel.unpack(route.quotas)
         request.max_retries, request.stamp = 0, self._stamp
-        self._exchange = route.open(request)
+        self._exchange = Exchange(route, request)
+        self._attempts = self._exchange.tries.attempts
+        self._loop = route.loop
 
     @property
     def under_way(self) -> bool:
         """Whether the upstream may have seen it."""
-        return any(attempt.sent for attempt in self._exchange.attempts)
+        return any(attempt.sent for attempt in self._attempts)
 
     async def run(self) -> Result | None:
         """None if one of the route's own queues had no place for it."""
         exchange = self._exchange
         try:
             await exchange.run()
-            if exchange.attempts:
-                return await self._result_of(exchange.attempts[-1])
-            return (
-                None if exchange.stop in QUEUES else Result(self._clock(), 0, error=exchange.error)
-            )
+            if self._attempts:
+                return await self._result_of(self._attempts[-1])
+            record = exchange.record()
+            return None if record.stop in QUEUES else Result(self._clock(), 0, error=record.error)
         finally:
             exchange.close()
 
     async def _result_of(self, attempt: Attempt) -> Result:
         """Read off the attempt, since what the exchange returns may be the proxy's own answer."""
         response, fault, now = attempt.response, attempt.fault, self._clock()
-        loop_now = self._exchange.route.loop.time()
+        loop_now = self._loop.time()
         at = now - (loop_now - attempt.started_at)
         duration = (attempt.ended_at or loop_now) - attempt.started_at
         if response is not None and response.status < 300:
@@ -59,7 +62,7 @@ class Sending:
             return Result(at, duration, error=(fault or Fault.RESET).label)
         return Result(at, duration, response.status, None, retry_after(response.values, now) or 0)
 
-    def _stamp(self, attempt: Attempt) -> list[Field]:
+    def _stamp(self) -> list[Field]:
         parcel, earlier = self._due.parcel, self._due.progress.attempts
         fields = [(b"Retry-Attempt", b"%d" % earlier)] if earlier else []
         if self._key is not None:

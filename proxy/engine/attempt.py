@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from proxy.engine.gate.claim import Permit
 from proxy.engine.message import Request, Response
 from proxy.policy.outcome import Failure, Fault
-from proxy.policy.settings import Field, Timeout
-
-if TYPE_CHECKING:
-    from proxy.engine.circuit import Ticket
-    from proxy.engine.upstream import Server
+from proxy.policy.settings import Field, Timeout, Url
 
 
 class Endpoint(Protocol):
@@ -36,10 +33,6 @@ class Endpoint(Protocol):
         """Keep no more connections for reuse."""
 
 
-class Permit(Protocol):
-    def free(self) -> None: ...
-
-
 class Deadline:
     """`timeout.total`. It starts afresh while the caller is uploading, as that is not our time."""
 
@@ -58,8 +51,6 @@ class Attempt:
     retry = 0  # how many retries this makes; a connect that the breaker held makes none
     hedge = False
     delay = 0.0  # the backoff before it
-    ticket: "Ticket | None" = None
-
     fault: Fault | None = None
 
     def __init__(
@@ -67,18 +58,19 @@ class Attempt:
         loop: asyncio.AbstractEventLoop,
         request: Request,
         timeout: Timeout,
-        server: "Server",
+        url: Url,
         permits: tuple[Permit, ...],
+        cautious: bool,
     ) -> None:
         self._loop = loop
         self.request = request
         self.timeout = timeout
-        self.server = server
+        self.url = url
         self._permits = permits
         self.started_at = loop.time()
         self.waiter: asyncio.Future[None] = loop.create_future()
         self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
-        self.cautious = False  # it cannot be repeated, so it must not risk a stale connection
+        self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
         self.abort: Callable[[], object] | None = None
         self.sent = False
         self.written_at: float | None = None
@@ -87,6 +79,13 @@ class Attempt:
         self.failure: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._deadline_timer: asyncio.TimerHandle | None = None
+
+    def make_retry(self, retry: int, hedge: bool, delay: float, fields: Sequence[Field]) -> None:
+        self.retry, self.hedge, self.delay = retry, hedge, delay
+        self.add_fields(((b"Retry-Attempt", b"%d" % retry), *fields))
+
+    def add_fields(self, fields: Sequence[Field]) -> None:
+        self.fields = (*self.fields, *fields)
 
     def written(self) -> None:
         self.written_at = self._loop.time()
@@ -115,6 +114,17 @@ class Attempt:
         """The response's head came, but not all of its body."""
         self.response, self.fault = None, fault
         self._abort()
+
+    def judged(self, failure: Failure) -> None:
+        self.failure = failure
+
+    def wake(self) -> None:
+        """Ends the wait on `waiter` early, while the attempt goes on."""
+        if not self.waiter.done():
+            self.waiter.set_result(None)
+
+    def wake_through(self, waiter: "asyncio.Future[None]") -> None:
+        self.waiter = waiter
 
     def watch(self, deadline: Deadline) -> None:
         left = deadline.at - self._loop.time()

@@ -8,9 +8,9 @@ attempt takes a chunk that was not kept. What nobody has read yet is safe with t
 import asyncio
 from collections.abc import AsyncGenerator
 
-from proxy.engine.message import Broken, Stream
 from proxy.engine.quota import Quotas
 from proxy.engine.spool import Spool
+from proxy.engine.stream import Broken, Stream
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
 
@@ -21,12 +21,12 @@ LARGE_SHARE = 0.5  # large bodies turn to the disk early, which leaves memory fo
 
 class Body:
     whole = True
-    wanted_again = True  # False once it is certain that only one attempt will read it
     not_kept: str | None = None  # why recording ended early, for the log
     malformed = False  # as found while reading ahead
     starved = False  # a reader is waiting for the caller
     progressed_at = float("-inf")  # when the caller last sent some
     inline: bytes | None = None  # all of it, if it came with the head
+    _wanted_again = True
 
     def __init__(self, source: Stream | None, length: int | None, quotas: Quotas) -> None:
         self._source = source  # None once it has ended
@@ -51,7 +51,7 @@ class Body:
         body = cls(None, len(data), quotas)
         body.inline = data
         body._charged = len(data)
-        quotas.memory.used += len(data)
+        quotas.memory.add(len(data))
         return body
 
     async def chunks(self) -> AsyncGenerator[bytes, None]:
@@ -60,7 +60,7 @@ class Body:
             yield self.inline
             return
         self._reading_ahead = False
-        if not self.wanted_again:
+        if not self._wanted_again:
             self._recording = False
         elif self._length is not None and self._length > self._quotas.limits.replay_body:
             self._stop_recording("larger than limits.replay_body")
@@ -87,6 +87,10 @@ class Body:
             offset += len(chunk)
             yield chunk
             del chunk
+
+    def read_only_once(self) -> None:
+        """It is certain that no second attempt will want it."""
+        self._wanted_again = False
 
     def read_ahead(self) -> None:
         """Go on recording while the request waits; a caller nobody reads is never seen to leave."""

@@ -7,7 +7,8 @@ import zlib
 import brotli
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Broken, Response
+from proxy.engine.message import Response
+from proxy.engine.stream import Broken
 from proxy.policy.classify import needs_body
 from proxy.policy.settings import KIB, MIB, Retry
 

@@ -1,255 +1,134 @@
-"""One request's life: the attempt loop, and all that the request owns along the way.
+"""One forwarded request's life: its attempts, a fallback, the caller's answer and the record."""
 
-Whatever is acquired is recorded on the exchange or on one of its attempts with no `await` in
-between, so `close` can free it all, wherever a cancellation lands.
-"""
+import uuid
+from collections.abc import Callable
 
-import asyncio
-import contextlib
-import time
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING
-
-from proxy.engine import buffering
 from proxy.engine.attempt import Attempt
-from proxy.engine.conclusion import annotate, conclude
-from proxy.engine.message import Broken, Request, Response
+from proxy.engine.attempt_loop import AttemptLoop
+from proxy.engine.conclusion import Conclusion, conclude, may_fall_back, with_proxy_status
+from proxy.engine.fallback import Stale
+from proxy.engine.message import Request, Response, lookup_table, overridden
+from proxy.engine.record import Record, attempt_records, outcome_of
 from proxy.engine.resume import make_resumable
-from proxy.engine.waiter import Waiter
-from proxy.policy.classify import classify_fault, classify_response
-from proxy.policy.outcome import Failure, Fault, Stop
-from proxy.policy.retry import Circumstances, Ledger, Traits, decide
-from proxy.policy.settings import Field
-from proxy.policy.streaks import prefixes
-
-if TYPE_CHECKING:
-    from proxy.engine.route import Route
-
-HALF_CLOSE_WITHIN = 0.25
-TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
+from proxy.engine.route import Route
+from proxy.policy.classify import knows_unprocessed
+from proxy.policy.outcome import Stop
+from proxy.policy.retry import lacks_key
 
 
-class Exchange(Waiter):
-    # What happened, for the caller's header, the log and the metrics.
-    error: str | None = None  # the RFC 9209 type, where the proxy answered
-    hedges = 0
-    fell_back: str | None = None
-    outcome_unknown = False
-    trace: object = None  # the observer's own
+class Exchange:
+    """Whoever makes one runs it, and must close it."""
 
-    last_response: Response | None = None
-    understudy: "Exchange | None" = None  # the exchange with a fallback upstream
-    turned_away = False
-    counted = False  # by the breaker
-    _delay = 0.0
+    conclusion: Conclusion | None = None  # unless it simply worked, or its caller left first
+    _spare: "Exchange | None" = None  # the same request, at a fallback upstream
+    _on_close: Callable[[], None] | None = None
 
-    def __init__(self, route: "Route", request: Request) -> None:
-        self.route = route
-        self.request = request
-        self.attempts: list[Attempt] = []
-        self.started_at = route.loop.time()
-        self.deadline = self.ticket = None
-        self.eventful = False
-        self.permits = ()
-        self.status = 0  # as given to the caller; 0 if it got nothing
-        self.stop: Stop | None = None
-        self.resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
-        self.on_close: Callable[[], None] | None = None  # frees what a fallback holds
+    def __init__(self, route: Route, request: Request) -> None:
+        if route.makes_keys and lacks_key(route.policy.retry, request.method, request.headers):
+            key = (b"Idempotency-Key", str(uuid.uuid4()).encode())
+            request.fields = overridden(request.fields, [key])
+            request.headers = lookup_table(request.fields)
+        self.tries = AttemptLoop(route, request)
+        self._status = 0  # as given to the caller
+        self._answered_at: float | None = None
+        self._observer = observer = route.observer
+        if request.body is not None and request.body.inline is None and not self._may_resend():
+            request.body.read_only_once()
+        if observer.traces:
+            self._observer = observer.follow(request, self.tries.started_at)
 
     async def run(self) -> Response:
-        route = self.route
-        gate = route.gate
-        while True:
-            if not gate.try_enter(self) and (stop := await self._wait_at_gate()):
-                return await conclude(self, stop)
-            if route.hedger is None:
-                attempt = self.launch()
-                await attempt.waiter
-                if attempt.response is not None and attempt.response.stream is not None:
-                    await buffering.hold(attempt, route.policy.retry)
-                self.judge(attempt)
-            else:
-                attempt = await route.hedger.race(self)
-            if attempt.failure is None:
-                return self._accept(attempt)
-            if stop := await self.back_off(attempt, attempt.failure):
-                return await conclude(self, stop)
+        tries = self.tries
+        attempt = await tries.run()
+        if not isinstance(attempt, Attempt):
+            return self._concluded(await self._give_up(attempt))
+        response = attempt.response
+        assert response is not None
+        self._status, self._answered_at = response.status, attempt.ended_at
+        if response.stream is not None:
+            make_resumable(tries.request, attempt, response, tries.resume)
+        fallback = tries.route.fallback
+        if fallback is not None and isinstance(fallback, Stale):
+            copying = fallback.offer(tries.request, response)
+            self._on_close = copying.free if copying else None
+        return self._concluded(Conclusion.of(response, tries)) if tries.eventful else response
 
     def close(self, stop: Stop | None = None) -> None:
         """Call it once. `stop` says what cut the request short, if anything did."""
-        for attempt in self.attempts:
-            attempt.close()
-        if self.route.upstream.sole is None:
-            self.route.upstream.note_abandoned(self.attempts)
-        if self.permits:
-            self.free_permits()
-        if self.on_close is not None:
-            self.on_close()
-        if self.request.body is not None:
-            self.request.body.close()
-        if stop is not None:
-            self.stop = stop
-        self.route.observer.finished(self)
+        tries, observer, status = self.tries, self._observer, self._status
+        tries.close(stop)
+        if self._spare is not None:
+            self._spare.close(stop)
+        if self._on_close is not None:
+            self._on_close()
+        body = tries.request.body
+        if body is not None:
+            body.close()
+        notable = tries.eventful or stop or status >= 500 or (body is not None and body.not_kept)
+        if notable or observer.traces or tries.request.caller is None or not self._answered_at:
+            observer.finished(self.record(stop))
+        else:
+            observer.plain(tries.request, status, self._answered_at - tries.started_at)
 
-    @cached_property
-    def ledger(self) -> Ledger:
-        request, retry = self.request, self.route.policy.retry
-        most = retry.max_retries if request.max_retries is None else request.max_retries
-        traits = Traits.of(retry, request.method, request.headers)
-        return Ledger(traits, min(most, retry.max_retries))
+    def record(self, stop: Stop | None = None) -> Record:
+        tries, conclusion, spare = self.tries, self.conclusion, self._spare
+        route, now = tries.route, tries.route.loop.time()
+        stop = stop or (conclusion.stop if conclusion else None)
+        fallback = conclusion.fallback if conclusion else None
+        request = tries.request
+        return Record(
+            route.name,
+            request.method,
+            request.path,
+            request.headers.get("traceparent"),
+            self._status,
+            outcome_of(self._status, stop, fallback, tries.troubled),
+            tries.started_at,
+            now if self._answered_at is None else self._answered_at,
+            now,
+            body_not_kept=request.body.not_kept if request.body else None,
+            background=route.policy.deliver is not None,
+            stop=stop,
+            error=conclusion.error if conclusion else None,
+            outcome_unknown=conclusion is not None and conclusion.outcome_unknown,
+            held=tries.held,
+            fallback=fallback,
+            attempts=attempt_records(tries.attempts, chosen=route.upstream.sole is None),
+            fallback_attempts=spare.record().attempts if spare else (),
+        )
 
-    @cached_property
-    def prefixes(self) -> list[str]:
-        request = self.request
-        return prefixes(request.path, request.host, request.target.partition("?")[2])
+    async def _give_up(self, stop: Stop) -> Conclusion:
+        tries, fallback = self.tries, self.tries.route.fallback
+        if fallback is None or not may_fall_back(tries, stop):
+            return conclude(tries, stop)
+        if isinstance(fallback, Route):
+            return await self._ask_other_upstream(fallback, stop)
+        if response := fallback.answer(tries.request):
+            return Conclusion.of(response, tries, stop, fallback.kind)
+        return conclude(tries, stop)
 
-    def launch(self, hedge: bool = False) -> Attempt:
-        """Starts an attempt with the permits that the gate has just granted."""
-        route, request, permits = self.route, self.request, self.permits
-        server = route.upstream.sole
-        if server is None:
-            server = route.upstream.choose(self.attempts, route.loop.time())
-            server.in_flight += 1
-            permits += (server,)
-        attempt = Attempt(route.loop, request, route.policy.timeout, server, permits)
-        self.permits = ()
-        self.attempts.append(attempt)
-        if self.eventful or self.ticket is not None:
-            self._describe(attempt, hedge)
-        # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
-        if request.method not in route.repeated_reads or request.max_retries == 0:
-            attempt.cautious = True
-        if request.stamp is not None:
-            attempt.fields = (*attempt.fields, *request.stamp(attempt))
-        breaker = route.gate.breaker
-        if breaker is not None and breaker.wary:
-            breaker.streaks.sent(self.prefixes, attempt)
-        server.endpoint.send(attempt)
-        if self.deadline is not None and attempt.ended_at is None:
-            attempt.watch(self.deadline)
-        return attempt
+    async def _ask_other_upstream(self, route: Route, stop: Stop) -> Conclusion:
+        tries = self.tries
+        if not await tries.free_request_body():
+            return conclude(tries, stop)
+        spare = self._spare = Exchange(route, tries.request)
+        response = await spare.run()
+        theirs = spare.conclusion
+        failed = theirs is not None and theirs.stop is not None
+        # If the write may have run there, our own failure would wrongly say that it did not.
+        if failed and not spare.tries.ledger.write_may_have_run:
+            return conclude(tries, stop)
+        unknown = failed and theirs is not None and theirs.outcome_unknown
+        return Conclusion(response, stop, fallback="upstream", outcome_unknown=unknown)
 
-    def judge(self, attempt: Attempt) -> None:
-        """Sets `attempt.failure`, unless its response is the one to pass on."""
-        route, response = self.route, attempt.response
-        if response is None:
-            attempt.failure = self._failure_from_fault(attempt)
-        elif response.status in route.suspect_statuses:
-            attempt.failure = classify_response(
-                route.policy.retry,
-                response.status,
-                response.values,
-                cache(partial(buffering.searchable_text, response)),
-                keyed_resend=self.ledger.traits.keyed and self.ledger.may_have_run,
-                wall_time=time.time(),
-            )
-        if self.eventful and attempt.failure is None and response is not None:
-            attempt.failure = self.ledger.refuse_denial(response.status)
-        if attempt.failure is not None:
-            self.eventful = True
-            self.ledger.record(attempt.failure)
-        route.gate.report(self, attempt)
+    def _concluded(self, conclusion: Conclusion) -> Response:
+        self.conclusion, self._status = conclusion, conclusion.response.status
+        if self._answered_at is None:
+            self._answered_at = self.tries.route.loop.time()
+        return with_proxy_status(conclusion, self.tries)
 
-    async def back_off(self, attempt: Attempt, failure: Failure) -> Stop | None:
-        """Waits until the next attempt is due, or says why there is none."""
-        route, waiting = self.route, self.route.quotas.waiting
-        if attempt.response is None or attempt.response.stream is None:
-            attempt.close()
-        verdict = decide(route.policy, self.ledger, failure, route.budget, self._facts(failure))
-        if isinstance(verdict, Stop):
-            self.last_response = attempt.response or self.last_response
-            return verdict
-        due = route.loop.time() + verdict + (TIMER_SLACK if failure.floor else 0)
-        self._delay = verdict
-        waiting.used += 1
-        try:
-            await self.set_aside(attempt, min(buffering.PROMPTLY, self.time_left() / 2))
-            if self.request.body is not None:
-                self.request.body.read_ahead()
-            await asyncio.sleep(due - route.loop.time())
-        finally:
-            waiting.used -= 1
-        return self._overtaken()
-
-    async def set_aside(self, attempt: Attempt, patience: float) -> None:
-        """Ends a failed attempt, and keeps its response in case nothing better comes."""
-        response = attempt.response
-        if response is not None:
-            with contextlib.suppress(Broken):
-                await buffering.finish(response, patience)
-            response.upload = None
-            if buffering.is_small_and_whole(response):
-                self.last_response = response
-            else:
-                response.body = b""
-        attempt.close()
-
-    async def _wait_at_gate(self) -> Stop | None:
-        stop = await self.route.gate.wait(self) or self._overtaken()
-        if stop:
-            self.free_permits()
-            self.turned_away = self.eventful = True
-        return stop
-
-    def _overtaken(self) -> Stop | None:
-        """What may have come about during a wait, and rules out another attempt."""
-        caller, body = self.request.caller, self.request.body
-        if caller is not None and caller.half_closed:
-            # A caller that only shuts its sending side does so at once. This one has given up.
-            sent_at = max(self.started_at, body.progressed_at if body else 0)
-            if self.attempts or caller.closed_at - sent_at > HALF_CLOSE_WITHIN:
-                return Stop.CALLER_LEFT
-        if body is not None and body.malformed:
-            return Stop.REFUSED
-        if body is not None and not body.whole:
-            return Stop.BODY
-        return Stop.DEADLINE if self.time_left() <= 0 else None
-
-    def _failure_from_fault(self, attempt: Attempt) -> Failure:
-        assert attempt.fault is not None
-        policy, waited = self.route.policy, self.route.loop.time() - attempt.started_at
-        failure = classify_fault(policy.retry, attempt.fault, attempt.sent)
-        if attempt.fault is Fault.DEADLINE and attempt.sent and policy.timeout.total:
-            failure.hung = not self.request.timeout and waited > policy.timeout.total / 2
-        return failure
-
-    def _describe(self, attempt: Attempt, hedge: bool) -> None:
-        attempt.ticket, self.ticket = self.ticket, None
-        attempt.hedge, attempt.delay, self._delay = hedge, self._delay, 0.0
-        attempt.retry = self.ledger.retries
-        if attempt.retry:
-            attempt.fields = ((b"Retry-Attempt", b"%d" % attempt.retry), *self.resuming)
-
-    def _accept(self, attempt: Attempt) -> Response:
-        route, response = self.route, attempt.response
-        assert response is not None
-        if route.budget is not None and response.status < 500:
-            if self.eventful and self.ledger.tokens:
-                route.budget.pay_back(self.ledger.tokens, route.loop.time())
-                self.ledger.tokens = 0
-            else:
-                route.budget.earn()
-        if self.resuming:
-            return response
-        self.status = response.status
-        if response.stream is not None:
-            make_resumable(self, attempt, response)
-        if route.fallback is not None:
-            route.fallback.notice(self, response)
-        return annotate(self, response) if self.eventful else response
-
-    def caller_left(self) -> bool:
-        return self.request.caller is not None and self.request.caller.half_closed
-
-    def _facts(self, failure: Failure) -> Circumstances:
-        route, body = self.route, self.request.body
-        breaker = route.gate.breaker
-        facts = Circumstances(route.loop.time(), route.random.random(), self.time_left())
-        facts.body_whole = body is None or body.whole
-        facts.caller_left = self.caller_left()
-        facts.room_to_wait = not route.quotas.waiting.full
-        if breaker is not None:
-            facts.breaker_holds = failure.unreachable and breaker.patience_left(self) > 0
-            facts.breaker_time_left = breaker.time_left(self)
-        return facts
+    def _may_resend(self) -> bool:
+        route, ledger = self.tries.route, self.tries.ledger
+        if not (ledger.traits.repeatable or knows_unprocessed(route.policy.retry)):
+            return False
+        return ledger.max_retries > 0 or isinstance(route.fallback, Route)

@@ -1,36 +1,20 @@
 """Requests and responses as the engine sees them: end-to-end header fields, as raw bytes.
 
-Here and in `attempt` and `exchange`, what every request reads is set in `__init__`, since Python
+Here and in the attempt loop, what every request reads is set in `__init__`, since Python
 reads a class's defaults three times slower. The rest are class defaults, which cost nothing to set.
 """
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from multidict import CIMultiDict, MultiMapping
 
-from proxy.policy.outcome import Fault
+from proxy.engine.body import Body
+from proxy.engine.stream import Stream
 from proxy.policy.settings import Field
 
-if TYPE_CHECKING:
-    from proxy.engine.attempt import Attempt
-    from proxy.engine.body import Body
-
 _join_field = b": ".join
-
-
-class Broken(Exception):
-    """A body ended before it was whole."""
-
-    def __init__(self, fault: Fault) -> None:
-        super().__init__(fault.detail)
-        self.fault = fault
-
-
-class Stream(Protocol):
-    async def read(self) -> bytes:
-        """What has arrived, or nothing at the end. Raises `Broken`. Safe to cancel."""
 
 
 class Caller(Protocol):
@@ -87,7 +71,7 @@ class Request:
         self.max_retries: int | None = None  # these two come from the caller, and can only tighten
         self.timeout: float | None = None
         # Gives fields that differ for each attempt, such as a signature, as the attempt starts.
-        self.stamp: Callable[[Attempt], Sequence[Field]] | None = None
+        self.stamp: Callable[[], Sequence[Field]] | None = None
 
 
 class Response:

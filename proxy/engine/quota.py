@@ -21,6 +21,10 @@ class Quota:
         self.used += amount
         return True
 
+    def add(self, amount: int) -> None:
+        """Even past the limit."""
+        self.used += amount
+
     def give_back(self, amount: int) -> None:
         self.used -= amount
 

@@ -1,20 +1,22 @@
 """Finishing a download that breaks off, without ever joining two versions of a file."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Sequence
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Broken, Response, Stream, encode
-from proxy.policy.outcome import Fault
+from proxy.engine.message import Request, Response, encode
+from proxy.engine.stream import Broken, Stream
+from proxy.policy.outcome import Fault, Stop
+from proxy.policy.settings import Field
 
-if TYPE_CHECKING:
-    from proxy.engine.exchange import Exchange
+# Is given the attempt that broke off, why, and the fields that ask for the rest.
+Resume = Callable[[Attempt, Fault, Sequence[Field]], Awaitable[Attempt | Stop]]
 
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)", re.IGNORECASE)
 
 
-def make_resumable(exchange: "Exchange", attempt: Attempt, response: Response) -> None:
-    if exchange.request.method != "GET" or response.status not in (200, 206):
+def make_resumable(request: Request, attempt: Attempt, response: Response, resume: Resume) -> None:
+    if request.method != "GET" or response.status not in (200, 206):
         return
     etags = response.values("etag")
     if len(etags) != 1 or not etags[0].startswith('"'):
@@ -23,9 +25,9 @@ def make_resumable(exchange: "Exchange", attempt: Attempt, response: Response) -
         return
     if response.status == 200:
         end = response.length
-        response.stream = Resumable(exchange, attempt, response, 0, end, end)
+        response.stream = Resumable(resume, attempt, response, 0, end, end)
     elif span := _span(response):
-        response.stream = Resumable(exchange, attempt, response, *span)
+        response.stream = Resumable(resume, attempt, response, *span)
 
 
 def _span(response: Response) -> tuple[int, int, int | None] | None:
@@ -42,14 +44,14 @@ def _span(response: Response) -> tuple[int, int, int | None] | None:
 class Resumable:
     def __init__(
         self,
-        exchange: "Exchange",
+        resume: Resume,
         attempt: Attempt,
         response: Response,
         start: int,
         end: int | None,
         size: int | None,
     ) -> None:
-        self._exchange = exchange
+        self._ask_again = resume
         self._attempt = attempt
         self._stream: Stream | None = response.stream
         self._version = self._version_of(response)
@@ -75,25 +77,18 @@ class Resumable:
 
     async def _resume(self, broken: Broken) -> bytes:
         """Switches to a stream of the rest, and gives what came with its head."""
-        exchange, attempt = self._exchange, self._attempt
         last = b"" if self._end is None else b"%d" % (self._end - 1)
-        exchange.resuming = (
+        fields = (
             (b"Range", b"bytes=%d-%s" % (self._offset, last)),
             (b"If-Range", encode(self._version[0])),
         )
-        exchange.deadline = None  # it ran only up to the response's head
-        attempt.broke_off(broken.fault)
-        exchange.judge(attempt)
-        assert attempt.failure is not None
-        if await exchange.back_off(attempt, attempt.failure):
+        attempt = await self._ask_again(self._attempt, broken.fault, fields)
+        if isinstance(attempt, Stop) or (rest := attempt.response) is None:
             raise broken
-        status = exchange.status
-        rest = await exchange.run()
-        exchange.status = status
         span = _span(rest) if rest.status == 206 else None
         if span is None or not self._continues(rest, *span):
             raise broken
-        self._attempt = next(each for each in exchange.attempts if each.response is rest)
+        self._attempt = attempt
         self._stream, self._joined = rest.stream, True
         self._size = self._size or span[2]
         self._end = self._end or self._size

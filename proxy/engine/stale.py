@@ -5,9 +5,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from proxy.engine.message import Request, Response, Stream, without
+from proxy.engine.message import Request, Response, without
 from proxy.engine.problems import own_response
 from proxy.engine.quota import Quota
+from proxy.engine.stream import Stream
 from proxy.policy.settings import Field
 
 MEMORY_SHARE = 0.5  # the rest of buffer_memory is for request bodies

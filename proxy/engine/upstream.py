@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from random import Random
 
 from proxy.engine.attempt import Attempt, Endpoint
-from proxy.engine.slots import Slots
+from proxy.engine.gate.breaker import Watcher
+from proxy.engine.gate.slots import Slots
 from proxy.policy import settings
 from proxy.policy.outcome import Fault
 
@@ -38,6 +39,9 @@ class Server:
         """Recent failures count, or an address that fails at once would look the least busy."""
         return self.in_flight + (self._failures if now - self._noted_at < FAILURES_WEIGH_FOR else 0)
 
+    def take(self) -> None:
+        self.in_flight += 1
+
     def free(self) -> None:
         self.in_flight -= 1
 
@@ -51,15 +55,31 @@ class Upstream:
         self.sole = self.servers[0] if len(self.servers) == 1 else None
         self.connections = Slots(upstream.max_connections)
         self.down_since: float | None = None  # set while no address accepts a connection
-        self.on_recovery: dict[Callable[[], None], None] = {}  # an ordered set, each called once
+        self._by_url = {server.url: server for server in self.servers}
+        self._watchers: dict[Watcher, None] = {}  # an ordered set, each told once
         self._random = random
-        self.retired = False
+        self._retired = False
 
-    def choose(self, earlier: Sequence[Attempt], now: float) -> Server:
+    def take_server(self, earlier: Sequence[Attempt], now: float) -> Server:
+        """It is the permit, too."""
+        server = self._choose(earlier, now)
+        server.take()
+        return server
+
+    def report(self, attempt: Attempt, may_mark_down: bool) -> None:
+        server, failure = self._by_url[attempt.url], attempt.failure
+        if failure is not None and failure.fault and failure.unreachable and may_mark_down:
+            self._unreachable(server, failure.fault)
+        server.note(failure is not None and failure.blames_upstream, attempt.started_at)
+
+    def tell_when_up(self, watcher: Watcher) -> None:
+        self._watchers[watcher] = None
+
+    def _choose(self, earlier: Sequence[Attempt], now: float) -> Server:
         """The less busy of two, among those that are up and, if possible, not yet tried."""
         up = [server for server in self.servers if not server.down] or self.servers
         if earlier:
-            tried = [attempt.server for attempt in earlier]
+            tried = [self._by_url[attempt.url] for attempt in earlier]
             up = (
                 [server for server in up if server not in tried]
                 or [server for server in up if server is not tried[-1]]
@@ -70,7 +90,7 @@ class Upstream:
         one, other = self._random.sample(up, 2)
         return one if one.load(now) <= other.load(now) else other
 
-    def unreachable(self, server: Server, fault: Fault) -> None:
+    def _unreachable(self, server: Server, fault: Fault) -> None:
         if server.down:
             return
         server.down = fault
@@ -83,28 +103,31 @@ class Upstream:
         """If callers give up before `timeout.connect`, a silent address never fails by itself."""
         for attempt in attempts:
             slow = (attempt.ended_at or 0) - attempt.started_at >= SLOW_CONNECT
-            others = (each for each in self.servers if each is not attempt.server)
+            others = (each for each in self.servers if each.url is not attempt.url)
             given_up = not attempt.sent and attempt.fault in (None, Fault.DEADLINE)
             if slow and given_up and not all(each.down for each in others):
-                self.unreachable(attempt.server, Fault.CONNECT_TIMEOUT)
+                self._unreachable(self._by_url[attempt.url], Fault.CONNECT_TIMEOUT)
 
     def retire(self) -> None:
         """Requests under way may go on using it, but nothing is kept up for new ones."""
-        self.retired = True
+        self._retired = True
         for server in self.servers:
             server.endpoint.retire()
+
+    @property
+    def _awaited(self) -> bool:
+        return any(each.waiting for each in self._watchers)
 
     async def _watch(self, server: Server) -> None:
         """Probes overlap, so one that hangs does not delay the news of a recovery."""
         probes: set[asyncio.Task[None]] = set()
         try:
             while True:
-                urgent = self.on_recovery and server.endpoint.nearby
-                quick = urgent and server.down is Fault.REFUSED
+                quick = self._awaited and server.endpoint.nearby and server.down is Fault.REFUSED
                 await asyncio.sleep(
                     self._random.uniform(*(PROBE_NEARBY_EVERY if quick else PROBE_EVERY))
                 )
-                if self.retired and not self.on_recovery:
+                if self._retired and not self._awaited:
                     break
                 if len(probes) < MOST_PROBES:
                     probe = asyncio.create_task(self._probe(server))
@@ -129,9 +152,9 @@ class Upstream:
         if server.prober is not None:
             server.prober.cancel()
         server.down = server.prober = self.down_since = None
-        callbacks, self.on_recovery = self.on_recovery, {}
-        for callback in callbacks:
-            callback()
+        watchers, self._watchers = self._watchers, {}
+        for watcher in watchers:
+            watcher.reachable()
 
     def _about(self, server: Server, **more: str) -> dict[str, object]:
         address = str(server.url.address)

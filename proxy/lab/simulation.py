@@ -9,9 +9,10 @@ from functools import partial
 from random import Random
 
 from proxy.engine.attempt import Attempt
+from proxy.engine.exchange import Exchange
 from proxy.engine.message import Request, Response
-from proxy.engine.quota import Quotas
-from proxy.engine.route import Commons, Route
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.calls import Call, draw_calls
 from proxy.lab.clock import run_virtually
@@ -84,7 +85,7 @@ class Stage:
                 continue
             endpoint.nearby = each.urls[0].nearby
             upstreams[each.name] = Upstream(each, [endpoint] * len(each.urls), self._engine_random)
-        return Route(route, upstreams, Commons(Quotas(settings.limits), self._engine_random))
+        return Route(route, upstreams, Registry(settings.limits, self._engine_random))
 
     async def send(self, call: Call, route: Route) -> None:
         with contextlib.suppress(TimeoutError):
@@ -95,7 +96,7 @@ class Stage:
     async def _ask(self, route: Route, call: Call) -> Response:
         request = make_request(call.method, call.path, call.headers)
         self._under_way[request] = call
-        exchange, stop = route.open(request), None
+        exchange, stop = Exchange(route, request), None
         try:
             return await exchange.run()
         except asyncio.CancelledError:
@@ -104,7 +105,7 @@ class Stage:
         finally:
             exchange.close(stop)
             del self._under_way[request]
-            call.fell_back = exchange.fell_back is not None
+            call.fell_back = bool(exchange.conclusion and exchange.conclusion.fallback)
 
     def _pass_on(self, inner: Route, attempt: Attempt) -> None:
         async def relay(call: Call) -> None:

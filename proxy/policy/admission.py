@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 
 from proxy.policy.durations import parse_duration
+from proxy.policy.outcome import Stop
 from proxy.policy.retry import lacks_key
 from proxy.policy.settings import Route, Upstream, UpstreamFallback
 from proxy.policy.targets import leaves_base, strip_prefix
 
 
 class Refused(Exception):
-    def __init__(self, status: int, detail: str, error: str = "http_request_error") -> None:
+    def __init__(self, status: int, detail: str, error: str | None = None) -> None:
         self.status = status
         self.detail = detail
-        self.error = error  # the RFC 9209 type
+        self.stop = Stop.OVERLOADED if status == 503 else Stop.REFUSED
+        usual = "proxy_internal_error" if status == 503 else "http_request_error"
+        self.error = error or usual  # the RFC 9209 type
 
 
 def asked_retries(value: str) -> int:

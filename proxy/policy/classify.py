@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from functools import lru_cache
 
 from proxy.policy import signals
+from proxy.policy.breaker.visit import Ending
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
 from proxy.policy.settings import ANY_VALUE, Condition, HeaderWait, Retry
 from proxy.policy.signals import Lookup
@@ -36,9 +37,22 @@ def needs_body(retry: Retry, status: int, headers: Lookup) -> bool:
     return any(each.body and _head_matches(each, status, headers) for each in conditions)
 
 
-def classify_fault(retry: Retry, fault: Fault, sent: bool) -> Failure:
+def classify_fault(retry: Retry, fault: Fault, sent: bool, long: bool = False) -> Failure:
+    """`long` says that the attempt had taken most of the route's `timeout.total`."""
     final = None if fault.kind in retry.errors else _FINAL_FAULTS.get(fault, Stop.NOT_TRANSIENT)
-    return Failure(Reach.UNKNOWN if sent else Reach.UNSENT, fault, final=final)
+    hung = long and fault is Fault.DEADLINE
+    return Failure(Reach.UNKNOWN if sent else Reach.UNSENT, fault, final=final, hung=hung)
+
+
+def ending_of(failure: Failure | None) -> Ending:
+    """What an attempt tells the breaker."""
+    if failure is None:
+        return Ending.ANSWERED
+    if failure.blames_upstream:
+        return Ending.TIMED_OUT if failure.timed_out else Ending.FAILED
+    if failure.fault is None:
+        return Ending.ANSWERED if failure.floor or failure.final else Ending.DECLINED
+    return Ending.ABANDONED if failure.fault is Fault.DEADLINE else Ending.NO_NEWS
 
 
 def classify_response(

@@ -77,6 +77,12 @@ class Failure:
     floor: float = 0  # the wait that the upstream asked for
     hung: bool = False  # this one attempt took most of the route's timeout.total
 
+    def heed(self, other: "Failure") -> None:
+        """What a hedge's rival was told still holds."""
+        self.floor = max(self.floor, other.floor)
+        if other.final is Stop.CHAIN:
+            self.final = other.final
+
     @property
     def cause(self) -> str:
         return self.fault.name.lower() if self.fault else str(self.status)

@@ -1,13 +1,15 @@
 """The verdict on a failed attempt: wait so long and try again, or stop for this reason."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from proxy.policy import backoff
+from proxy.policy.breaker.visit import Outlook
 from proxy.policy.budget import Budget
+from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Failure, Reach, Stop
-from proxy.policy.settings import Policy, Retry
+from proxy.policy.settings import Backoff, Policy, Retry, Upstream
 
 READS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 CONDITIONS = ("if-match", "if-none-match", "if-unmodified-since")
@@ -47,6 +49,19 @@ def repeated_reads(retry: Retry) -> frozenset[str]:
     return retry.idempotent_methods & READS if resends else frozenset()
 
 
+def fallback_policy(policy: Policy, fallback: Upstream) -> Policy:
+    """A fallback upstream gets one attempt at each URL, as far as `max_retries` goes."""
+    retries = min(policy.retry.max_retries, len(fallback.urls) - 1)
+    return Policy(
+        retry=replace(policy.retry, max_retries=retries, max_retry_after=0),
+        backoff=Backoff(base=0, stretch=False),
+        timeout=policy.timeout,
+        budget=None,
+        breaker=None,
+        proxy_status=False,
+    )
+
+
 def has_key(headers: Mapping[str, str]) -> bool:
     return headers.get("idempotency-key", "") not in ("", '""')
 
@@ -67,35 +82,57 @@ class Ledger:
     last_backoff: float | None = None
     told_to_wait: float = 0  # counts towards max_retry_after
     may_have_run: bool = False
-    in_doubt: bool = False  # a write was sent, and nobody heard how it ended
+    unheard: bool = False  # a write was sent, and nobody heard how it ended
+    gateway_lost_track: bool = False  # the same, one hop further on
     server_error: bool = False  # a 5xx that does not promise that nothing ran
 
     @property
     def write_may_have_run(self) -> bool:
         return self.traits.write and self.may_have_run
 
+    @property
+    def in_doubt(self) -> bool:
+        """A gateway's own 502 or 504 says as much, until a later answer takes its place."""
+        return self.unheard or (self.gateway_lost_track and self.retries > 0)
+
     def record(self, failure: Failure) -> None:
         if failure.reach in (Reach.UNSENT, Reach.UNPROCESSED):
             return
         self.may_have_run = True
-        self.in_doubt |= self.traits.write and failure.reach is Reach.UNKNOWN
-        self.server_error |= failure.status >= 500
+        self.unheard |= self.traits.write and failure.reach is Reach.UNKNOWN
+        self.gateway_lost_track |= self.traits.write and failure.status in _GATEWAY_LOST_TRACK
+        # A 503 says that the request was not handled, which is enough for one that is idempotent.
+        self.server_error |= failure.status >= 500 and not (
+            self.traits.idempotent and failure.status == 503
+        )
+
+    def may_hedge(self) -> bool:
+        return self.traits.repeatable and self.retries < self.max_retries
+
+    def book_hedge(self) -> None:
+        self.retries += 1
+
+    def waited_for_rate(self, seconds: float) -> None:
+        self.told_to_wait += seconds
+
+    def take_tokens(self) -> int:
+        tokens, self.tokens = self.tokens, 0
+        return tokens
 
     def unbook(self, retries_made: int) -> None:
         """A retry is booked before its wait, and may then be turned away."""
         self.retries = min(self.retries, retries_made)
 
-    def may_resend(self, failure: Failure) -> bool:
+    def may_resend(self) -> bool:
         if not self.may_have_run:
             return True
-        if self.traits.conditional and (self.in_doubt or failure.status in _GATEWAY_LOST_TRACK):
+        if self.traits.conditional and (self.unheard or self.gateway_lost_track):
             return False
         return self.traits.repeatable
 
     def would_deny_a_write(self, status: int, unprocessed: bool = False) -> bool:
         """Whether a response would tell the caller that a write did not run, when it may have."""
-        traits = self.traits
-        unsure = self.in_doubt or (self.server_error and traits.write and not traits.idempotent)
+        unsure = self.in_doubt or (self.server_error and self.traits.write)
         return unsure and (unprocessed or status in _SAYS_NOT_RUN)
 
     def refuse_denial(self, status: int) -> Failure | None:
@@ -111,12 +148,11 @@ class Circumstances:
 
     now: float
     draw: float
-    time_left: float = float("inf")
+    time_left: float = FOREVER
     body_whole: bool = True
     caller_left: bool = False
-    breaker_holds: bool = False  # a caller that cannot connect would be held
-    breaker_time_left: float = float("inf")  # if it is open, until it has been so for max_wait
     room_to_wait: bool = True
+    outlook: Outlook | None = None  # None on a route with no breaker
 
 
 def decide(
@@ -127,25 +163,29 @@ def decide(
         return failure.final
     if facts.caller_left:
         return Stop.CALLER_LEFT
-    if not ledger.may_resend(failure):
+    if not ledger.may_resend():
         return Stop.NOT_REPEATABLE
     if not facts.body_whole:
         return Stop.BODY
-    if failure.unreachable and facts.breaker_holds:
+    outlook = facts.outlook
+    if failure.unreachable and outlook and outlook.patience > 0:
         return 0.0  # the breaker does the waiting, and the upstream has seen nothing
     if ledger.retries >= ledger.max_retries:
         return Stop.RETRIES if ledger.max_retries else Stop.DISABLED
-    if facts.breaker_time_left <= 0:
+    is_open = outlook is not None and outlook.is_open
+    # Short of an open breaker, an upstream that names its own time has the say.
+    time_to_retry = outlook.time_left if outlook and (is_open or not failure.floor) else FOREVER
+    if time_to_retry <= 0:
         return Stop.BREAKER
     if ledger.told_to_wait + failure.floor > policy.retry.max_retry_after:
         return Stop.RETRY_AFTER
     pause = backoff.delay(policy.backoff, ledger.retries, ledger.last_backoff, facts.draw)
-    pause = min(pause, facts.breaker_time_left)
+    pause = min(pause, time_to_retry)
     if failure.floor + pause >= facts.time_left:
         return Stop.DEADLINE
     if not facts.room_to_wait:
         return Stop.OVERLOADED
-    paced = failure.too_many and policy.rate_limit is not None
+    paced = is_open or (failure.too_many and policy.rate_limit is not None)
     if budget is not None and not paced:
         if not budget.take(facts.now):
             return Stop.BUDGET

@@ -1,18 +1,22 @@
 """Logs, metrics, traces and the admin port.
 
-exchange -> observer -> tally -> metrics, history -> status -> admin
-                     -> request_log -> sink <- logs (every other record)
-                     -> spans
+record -> observer -> tally -> metrics, history -> status -> admin
+                   -> request_log -> sink <- logs (every other line)
+                   -> spans
 """
 
 import asyncio
 import os
 import time
 from collections.abc import Mapping
+from functools import partial
+from typing import cast
 
 from aiohttp import web
 
-from proxy.engine.route import Commons, Observer, Route
+from proxy.engine.record import Observer
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
 from proxy.telemetry.admin import Admin
@@ -27,9 +31,9 @@ LOG_PATIENCE = 1.0
 
 
 class Telemetry(State):
-    def __init__(self, policy: settings.Settings, commons: Commons) -> None:
+    def __init__(self, policy: settings.Settings, registry: Registry) -> None:
         self._handler = installed_handler()
-        super().__init__(commons, self._handler.sink)
+        super().__init__(registry, self._handler.sink)
         self._handler.use(self, policy.log)
         self._requests = RequestLog(self.sink, policy.log)
         self._tracer = tracer_for(os.environ)
@@ -37,9 +41,8 @@ class Telemetry(State):
 
     def observer_for(self, route: settings.Route) -> Observer:
         """A route's counts last for as long as its name stays in the policy."""
-        if route.name not in self.observers:
-            self.observers[route.name] = RouteObserver(self._requests, self._tracer)
-        return self.observers[route.name]
+        make = partial(RouteObserver, route.name, self._requests, self._tracer)
+        return self.registry.keep((route.name, "observer"), make)
 
     def use(
         self,
@@ -48,7 +51,7 @@ class Telemetry(State):
         upstreams: Mapping[str, Upstream],
     ) -> None:
         self.routes, self.upstreams = routes, upstreams
-        self.observers = {name: self.observers[name] for name in routes}
+        self.observers = {name: cast(RouteObserver, x.observer) for name, x in routes.items()}
         self._handler.use(self, policy.log)
         self._requests.use(policy.log)
 

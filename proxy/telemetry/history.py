@@ -7,7 +7,7 @@ from itertools import pairwise
 from operator import sub
 from typing import Any
 
-from proxy.telemetry.story import Outcome
+from proxy.engine.record import Outcome
 from proxy.telemetry.tally import DURATIONS, Tally, quantile
 
 STEP = 2

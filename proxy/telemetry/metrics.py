@@ -111,7 +111,7 @@ def _counts(scrape: Scrape, live: Route, tally: Tally) -> None:
     scrape.put("retry_held_seconds_total", tally.held_seconds, route=route)
     scrape.put("retry_unknown_outcomes_total", tally.unknown_outcomes, route=route)
     scrape.put("retry_bodies_not_kept_total", tally.bodies_not_kept, route=route)
-    if live.hedger is not None:
+    if live.hedging is not None:
         scrape.put_each("retry_hedges_total", "result", tally.hedges, route=route)
 
 
@@ -126,14 +126,14 @@ def _protection(scrape: Scrape, live: Route) -> None:
     if breaker is not None:
         states = {state: state == breaker.state for state in BREAKER_STATES}
         scrape.put_each("retry_breaker_state", "state", states, route=route)
-        scrape.put("retry_breaker_openings_total", breaker.openings, route=route)
+        scrape.put("retry_breaker_openings_total", breaker.machine.openings, route=route)
     if bulkhead is not None:
         scrape.put("retry_bulkhead_in_flight", bulkhead.used, route=route)
 
 
 def _upstream(scrape: Scrape, live: Upstream, upstream: str) -> None:
     scrape.put("retry_pool_in_flight", live.connections.used, upstream=upstream)
-    scrape.put("retry_pool_waiting_requests", len(live.connections.line), upstream=upstream)
+    scrape.put("retry_pool_waiting_requests", len(live.connections.queue), upstream=upstream)
     # URLs that differ only in scheme or path share an address, and a series must be unique.
     for address in dict.fromkeys(server.url.address for server in live.servers):
         servers = [server for server in live.servers if server.url.address == address]
@@ -154,7 +154,7 @@ def _deliveries(scrape: Scrape, state: State) -> None:
 
 
 def _process(scrape: Scrape, state: State) -> None:
-    quotas = state.commons.quotas
+    quotas = state.registry.quotas
     unrouted = {"400": 0, "404": 0} | {str(status): n for status, n in state.unrouted.items()}
     scrape.put("retry_proxy_info", 1, version=__version__, policy=state.policy_version or "")
     scrape.put("retry_proxy_ready", state.ready)
@@ -167,5 +167,5 @@ def _process(scrape: Scrape, state: State) -> None:
     for store, quota in (("memory", quotas.memory), ("disk", quotas.disk)):
         scrape.put("retry_proxy_buffer_bytes", quota.used, store=store)
         scrape.put("retry_proxy_buffer_limit_bytes", quota.limit, store=store)
-    scrape.put("retry_proxy_stale_bytes", state.commons.stale.size)
+    scrape.put("retry_proxy_stale_bytes", state.registry.stale.size)
     scrape.put_each("retry_proxy_log_lines_dropped_total", "reason", state.sink.dropped)

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from proxy.engine.exchange import Exchange
-from proxy.engine.route import Observer
+from proxy.engine.message import Request
+from proxy.engine.record import Observer, Record
 from proxy.telemetry.history import History
 from proxy.telemetry.request_log import RequestLog
-from proxy.telemetry.story import Story
 from proxy.telemetry.tally import Tally
 
 if TYPE_CHECKING:
@@ -14,40 +13,28 @@ if TYPE_CHECKING:
 
 
 class RouteObserver(Observer):
-    def __init__(self, log: RequestLog, tracer: "Tracer | None") -> None:
+    def __init__(self, route: str, log: RequestLog, tracer: "Tracer | None") -> None:
         self.tally = Tally()
         self.history = History(self.tally)
         self.traces = tracer is not None
+        self._route = route
         self._log = log
         self._tracer = tracer
 
-    def started(self, exchange: Exchange) -> None:
-        if self._tracer is not None:
-            self._tracer.begin(exchange)
+    def follow(self, request: Request, started_at: float) -> Observer:
+        if self._tracer is None:
+            return self
+        return self._tracer.begin(self._route, request, started_at, self._tell)
 
-    def finished(self, exchange: Exchange) -> None:
-        status, body = exchange.status, exchange.request.body
-        notable = (
-            exchange.eventful
-            or exchange.stop is not None
-            or status >= 500
-            or (body is not None and body.not_kept)
-        )
-        if notable or self.traces or exchange.route.policy.deliver is not None:
-            self._tell_in_full(exchange, bool(notable))
-            return
-        tally = self.tally
-        seconds = (exchange.attempts[0].ended_at or exchange.started_at) - exchange.started_at
-        tally.plain += 1
-        tally.by_status_class[status // 100] += 1
-        tally.durations.add(seconds)
+    def plain(self, request: Request, status: int, seconds: float) -> None:
+        self.tally.add_plain(status, seconds)
         if self._log.wants_plain:
-            self._log.plain(exchange, seconds)
+            self._log.plain(self._route, request, status, seconds)
 
-    def _tell_in_full(self, exchange: Exchange, notable: bool) -> None:
-        story = Story.of(exchange)
-        self.tally.add(exchange, story)
-        if self._tracer is not None:
-            self._tracer.end(exchange, story)
-        if notable or self._log.wants_plain:
-            self._log.in_full(exchange, story)
+    def finished(self, record: Record) -> None:
+        self._tell(record, None)
+
+    def _tell(self, record: Record, trace_id: str | None) -> None:
+        self.tally.add(record)
+        if record.notable or self._log.wants_plain:
+            self._log.in_full(record, trace_id)

@@ -1,8 +1,9 @@
 """A span for each request and a child for each attempt, named by the HTTP semantic conventions."""
 
+import asyncio
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -14,11 +15,13 @@ from opentelemetry.trace import Tracer as SpanMaker
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy import __version__
-from proxy.engine.attempt import Attempt
-from proxy.engine.exchange import Exchange
+from proxy.engine.message import Request
+from proxy.engine.record import AttemptRecord, Observer, Outcome, Record
 from proxy.policy.settings import Field
 from proxy.policy.signals import NAME
-from proxy.telemetry.story import LONGEST_PATH, Outcome, Story, result_of
+from proxy.telemetry.request_log import LONGEST_PATH
+
+Told = Callable[[Record, str], None]  # of a record and its trace's id
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -31,14 +34,8 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._maker = self._provider.get_tracer(NAME, __version__)
 
-    def begin(self, exchange: Exchange) -> "Trace":
-        trace = exchange.trace = Trace(self._maker, exchange)
-        return trace
-
-    def end(self, exchange: Exchange, story: Story) -> None:
-        # A request that the proxy answers by itself was never begun.
-        trace = exchange.trace if isinstance(exchange.trace, Trace) else self.begin(exchange)
-        trace.end(exchange, story)
+    def begin(self, route: str, request: Request, started_at: float, then: Told) -> "Trace":
+        return Trace(self._maker, route, request, started_at, then)
 
     def close(self, patience: float) -> None:
         """The SDK would keep trying a dead collector for longer than a shutdown may take."""
@@ -47,88 +44,97 @@ class Tracer:
         closing.join(patience)
 
 
-class Trace:
-    def __init__(self, maker: SpanMaker, exchange: Exchange) -> None:
-        request = exchange.request
+class Trace(Observer):
+    """Observes one request, and hands its record on to `then`."""
+
+    traces = True
+
+    def __init__(
+        self, maker: SpanMaker, route: str, request: Request, started_at: float, then: Told
+    ) -> None:
         self._maker = maker
-        self._epoch = time.time_ns() - int(exchange.route.loop.time() * 1e9)
+        self._request = request
+        self._then = then
+        self._clock = asyncio.get_running_loop().time
+        self._epoch = time.time_ns() - int(self._clock() * 1e9)
         # Not tracestate: it is free text from the caller, and would be exported with each span.
         parent = _W3C.extract({"traceparent": request.headers.get("traceparent", "")}, Context())
         self._span = maker.start_span(
-            f"{request.method} {exchange.route.name}",
+            f"{request.method} {route}",
             parent,
             SpanKind.SERVER,
             {
                 "http.request.method": request.method,
                 "url.scheme": "http",
                 "url.path": request.path[:LONGEST_PATH].encode(errors="replace").decode(),
-                "retry_proxy.route": exchange.route.name,
+                "retry_proxy.route": route,
             },
-            start_time=self._at(exchange.started_at),
+            start_time=self._at(started_at),
         )
-        self._children: dict[Attempt, Span] = {}
+        self._children: list[Span] = []  # one for each attempt, in order
         self._other_stamp, request.stamp = request.stamp, self._stamp
 
-    def __str__(self) -> str:
-        return f"{self._span.get_span_context().trace_id:032x}"
+    def finished(self, record: Record) -> None:
+        self._request.stamp = self._other_stamp
+        if self._span.is_recording():
+            self._end(record)
+        self._then(record, f"{self._span.get_span_context().trace_id:032x}")
 
-    def end(self, exchange: Exchange, story: Story) -> None:
-        exchange.request.stamp = self._other_stamp
-        if not self._span.is_recording():
-            return
-        for attempt, child in self._children.items():
-            _describe(child, attempt, story)
-            child.end(self._at(attempt.ended_at or attempt.started_at))
+    def _end(self, record: Record) -> None:
+        attempts = record.attempts + record.fallback_attempts
+        for attempt, child in zip(attempts, self._children, strict=True):
+            _describe(child, record.method, attempt)
+            child.end(self._at(attempt.ended_at))
         span = self._span
         _set_present(
             span,
             {
-                "http.response.status_code": exchange.status,
-                "retry_proxy.outcome": story.outcome.value,
-                "retry_proxy.retries": len(story.causes),
-                "retry_proxy.stop": exchange.stop and exchange.stop.value,
-                "retry_proxy.held": exchange.held,
-                "retry_proxy.fallback": exchange.fell_back,
-                "retry_proxy.may_have_run": exchange.outcome_unknown,
+                "http.response.status_code": record.status,
+                "retry_proxy.outcome": record.outcome.value,
+                "retry_proxy.retries": len(record.retries),
+                "retry_proxy.stop": record.stop and record.stop.value,
+                "retry_proxy.held": record.held,
+                "retry_proxy.fallback": record.fallback,
+                "retry_proxy.may_have_run": record.outcome_unknown,
             },
         )
-        if story.outcome is Outcome.FAILED:
-            _fail(span, exchange.error or str(exchange.status))
-        span.end(self._at(exchange.route.loop.time()))
+        if record.outcome is Outcome.FAILED:
+            _fail(span, record.error or str(record.status))
+        span.end(self._at(record.ended_at))
 
-    def _stamp(self, attempt: Attempt) -> Sequence[Field]:
-        child = self._children[attempt] = self._maker.start_span(
-            attempt.request.method,
+    def _stamp(self) -> Sequence[Field]:
+        child = self._maker.start_span(
+            self._request.method,
             set_span_in_context(self._span),
             SpanKind.CLIENT,
-            start_time=self._at(attempt.started_at),
+            start_time=self._at(self._clock()),
         )
+        self._children.append(child)
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, set_span_in_context(child))
-        others = self._other_stamp(attempt) if self._other_stamp else ()
+        others = self._other_stamp() if self._other_stamp else ()
         return (*others, (b"traceparent", carrier["traceparent"].encode()))
 
     def _at(self, loop_time: float) -> int:
         return self._epoch + int(loop_time * 1e9)
 
 
-def _describe(span: Span, attempt: Attempt, story: Story) -> None:
-    address, response = attempt.server.url.address, attempt.response
+def _describe(span: Span, method: str, attempt: AttemptRecord) -> None:
     _set_present(
         span,
         {
-            "http.request.method": attempt.request.method,
-            "server.address": address.socket_path or address.host,
-            "server.port": address.port,
-            "http.response.status_code": response.status if response else None,
+            "http.request.method": method,
+            "server.address": attempt.address.socket_path or attempt.address.host,
+            "server.port": attempt.address.port,
+            "http.response.status_code": attempt.status,
             "http.request.resend_count": attempt.retry,
-            "retry_proxy.cause": story.causes.get(attempt),
+            "retry_proxy.cause": attempt.cause,
             "retry_proxy.delay": attempt.delay,
-            "retry_proxy.result": result_of(attempt),
+            "retry_proxy.result": attempt.result,
         },
     )
-    if attempt.failure or attempt.fault or (response and response.status >= 400):
-        _fail(span, result_of(attempt))
+    if attempt.failed or attempt.status >= 400:
+        _fail(span, attempt.result)
 
 
 def _set_present(span: Span, attributes: dict[str, str | float | None]) -> None:

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from proxy.engine.backlog import Backlog
-from proxy.engine.route import Commons, Route
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.sink import Sink
@@ -17,8 +18,8 @@ class State:
     reload_error: str | None = None  # until a reload succeeds
     deliveries: Callable[[], Mapping[str, Backlog]] | None = None  # by route name
 
-    def __init__(self, commons: Commons, sink: Sink) -> None:
-        self.commons = commons
+    def __init__(self, registry: Registry, sink: Sink) -> None:
+        self.registry = registry
         self.sink = sink
         self.started_at = self.loaded_at = time.time()
         self.routes: Mapping[str, Route] = {}
@@ -36,11 +37,11 @@ def waiting(route: Route) -> dict[str, int]:
     """The callers in each of the lines that this route has."""
     gate, lines = route.gate, {}
     if gate.breaker is not None:
-        lines["breaker"] = sum(each.waiting for each in gate.breaker.circuits.values())
+        lines["breaker"] = gate.breaker.waiting
     if gate.bulkhead is not None:
-        lines["bulkhead"] = len(gate.bulkhead.line)
+        lines["bulkhead"] = len(gate.bulkhead.queue)
     if gate.pacer is not None:
-        lines["rate_limit"] = len(gate.pacer.line)
+        lines["rate_limit"] = len(gate.pacer.queue)
     return lines
 
 
@@ -53,4 +54,4 @@ def rate_limit(route: Route) -> float | None:
 
 
 def hedge_after(route: Route) -> float | None:
-    return route.hedger.hedging.after if route.hedger else None
+    return route.hedging.after if route.hedging else None

@@ -21,7 +21,7 @@ def status_of(state: State, with_history: bool) -> Document:
     if with_history:
         for route in sorted(routes, key=_interest, reverse=True)[:MOST_CHARTED]:
             route["history"] = state.observers[route["name"]].history.series()
-    quotas = state.commons.quotas
+    quotas = state.registry.quotas
     limits = {"waiting": quotas.waiting, "buffer_memory": quotas.memory, "buffer_disk": quotas.disk}
     return {
         "ready": state.ready,
@@ -55,7 +55,7 @@ def _route(route: Route, observer: RouteObserver) -> Document:
         "stops": tally.stops,
         "hedges": tally.hedges,
         "hedge_after": hedge_after(route),
-        "breaker": breaker and {"state": breaker.state, "openings": breaker.openings},
+        "breaker": breaker and {"state": breaker.state, "openings": breaker.machine.openings},
         "waiting": waiting(route),
         "budget": budget and {"left": budget_left(route), "burst": budget.settings.burst},
         "rate_limit": rate_limit(route),
@@ -75,4 +75,4 @@ def _upstream(name: str, upstream: Upstream) -> Document:
         down = server.down and server.down.name.lower()
         address = str(server.url.address)
         addresses.append({"address": address, "down": down, "open": opened, "idle": idle})
-    return {"name": name, "waiting": len(upstream.connections.line), "addresses": addresses}
+    return {"name": name, "waiting": len(upstream.connections.queue), "addresses": addresses}

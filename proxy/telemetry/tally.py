@@ -4,8 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
-from proxy.engine.exchange import Exchange
-from proxy.telemetry.story import Outcome, Story
+from proxy.engine.record import Outcome, Record
 
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 DELAYS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -68,31 +67,35 @@ class Tally:
         """Attempts of which the upstream got at least a byte."""
         return self._sent + self.plain
 
-    def add(self, exchange: Exchange, story: Story) -> None:
-        for attempt in exchange.attempts:
+    def add_plain(self, status: int, seconds: float) -> None:
+        self.plain += 1
+        self.by_status_class[status // 100] += 1
+        self.durations.add(seconds)
+
+    def add(self, record: Record) -> None:
+        for attempt in record.attempts:
             self._sent += attempt.sent
-            if attempt.failure is not None:
-                self.failures[attempt.failure.cause] += 1
-        if story.background:
+            if attempt.failed:
+                self.failures[attempt.result] += 1
+        if record.background:
             return
-        self._outcomes[story.outcome] += 1
-        self.by_status_class[min(exchange.status // 100, 5)] += 1
-        self.durations.add(story.seconds)
-        if exchange.stop is not None:
-            self.stops[exchange.stop] += 1
-        if exchange.held:
+        self._outcomes[record.outcome] += 1
+        self.by_status_class[min(record.status // 100, 5)] += 1
+        self.durations.add(record.seconds)
+        if record.stop is not None:
+            self.stops[record.stop] += 1
+        if record.held:
             self.held += 1
-            self.held_seconds += exchange.held
-        self.unknown_outcomes += exchange.outcome_unknown
-        body = exchange.request.body
-        self.bodies_not_kept += bool(body and body.not_kept)
-        for attempt, cause in story.causes.items():
-            self.retries[cause] += 1
+            self.held_seconds += record.held
+        self.unknown_outcomes += record.outcome_unknown
+        self.bodies_not_kept += bool(record.body_not_kept)
+        retries = record.retries
+        for attempt in retries:
+            self.retries[str(attempt.cause)] += 1
             if attempt.hedge:
-                answer = attempt.response
-                won = answer and not attempt.failure and answer.status == exchange.status < 500
+                won = not attempt.failed and 0 < attempt.status == record.status < 500
                 self.hedges["won" if won else "lost"] += 1
             else:
                 self.delays.add(attempt.delay)
-        if any(not attempt.hedge for attempt in story.causes):
-            self.retried["success" if story.outcome is Outcome.SAVED else "failure"] += 1
+        if any(not attempt.hedge for attempt in retries):
+            self.retried["success" if record.outcome is Outcome.SAVED else "failure"] += 1

@@ -14,8 +14,9 @@ from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from proxy.engine.body import Body
-from proxy.engine.message import Broken, Request, Response, lines, without
-from proxy.engine.problems import problem, proxy_status
+from proxy.engine.local import refusal_response
+from proxy.engine.message import Request, Response, lines, without
+from proxy.engine.stream import Broken
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault, Stop
 from proxy.wire.fields import LAST_CHUNK, chunk
@@ -128,7 +129,7 @@ class CallerConnection(Inbound):
         stop: Stop | None = Stop.CALLER_LEFT
         try:
             response = await exchange.run()
-            self._idle = exchange.route.policy.timeout.idle
+            self._idle = destination.route.policy.timeout.idle
             keep_alive = self._may_keep_alive(message, payload)
             unasked = False
             if self._continue is not None:
@@ -229,9 +230,7 @@ class CallerConnection(Inbound):
         self, refusal: Refused, message: RawRequestMessage | Refused, payload: StreamReader
     ) -> bool:
         self.port.on_refusal(refusal.status, refusal.detail)
-        response = problem(refusal.status, refusal.detail, stop=Stop.REFUSED)
-        if self.port.intake.names_itself:
-            response.fields.append(proxy_status(error=refusal.error, stop=Stop.REFUSED))
+        response = refusal_response(refusal, self.port.intake.names_itself)
         if isinstance(message, Refused):
             self._write_whole(response, "", keep_alive=False)
             return False

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import httptools
 
-from proxy.engine.message import Broken
+from proxy.engine.stream import Broken
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Field
 from proxy.wire import fields as rules

@@ -11,9 +11,10 @@ from typing import cast
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.body import Body
-from proxy.engine.message import Broken, Response
+from proxy.engine.message import Response
 from proxy.engine.quota import Quotas
-from proxy.engine.waiter import FOREVER
+from proxy.engine.stream import Broken
+from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Upstream
 from proxy.wire.dialer import is_certificate_error

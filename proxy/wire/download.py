@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from proxy.engine.message import Broken
+from proxy.engine.stream import Broken
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
 

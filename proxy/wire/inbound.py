@@ -16,7 +16,7 @@ from aiohttp.http import HttpProcessingError, HttpRequestParser, RawRequestMessa
 from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidURLError
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
-from proxy.engine.message import Broken
+from proxy.engine.stream import Broken
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB

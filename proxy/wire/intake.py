@@ -8,8 +8,9 @@ from aiohttp.http import RawRequestMessage
 from multidict import CIMultiDict
 
 from proxy.engine.exchange import Exchange
+from proxy.engine.local import LocalAnswer, Refusal
 from proxy.engine.message import Request, decode, encode, lookup_table, overridden
-from proxy.engine.route import Refusal, Route
+from proxy.engine.route import Route
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.routing import Router
 from proxy.policy.settings import Field, Settings, Url
@@ -39,13 +40,15 @@ _notable = NotableNames()
 
 
 class Destination:
-    """`open` is the route's own, or that of something in front of it."""
+    """`open` forwards the request, unless the route has something else take it."""
 
     __slots__ = ("open", "route", "screen")
 
-    def __init__(self, route: Route, open: Callable[[Request], Exchange] | None = None) -> None:
+    def __init__(
+        self, route: Route, open: Callable[[Route, Request], LocalAnswer] | None = None
+    ) -> None:
         self.route = route
-        self.open = open or route.open
+        self.open: Callable[[Route, Request], Exchange | LocalAnswer] = open or Exchange
         self.screen: Screen | None = None
 
 
@@ -94,14 +97,14 @@ class Intake:
             raise Refused(404, "No route matches this request.", "destination_not_found")
         return request, destination
 
-    def open(self, request: Request, destination: Destination) -> Exchange:
+    def open(self, request: Request, destination: Destination) -> Exchange | LocalAnswer:
         if (screen := destination.screen) is not None:
             try:
                 request.target = screen.admit(request.method, request.target, request.headers)
             except Refused as refused:
-                return Refusal(destination.route, request, refused.status, refused.detail)
+                return Refusal(destination.route, request, refused)
             request.mount = (screen.prefix or "").rstrip("/")
-        return destination.open(request)
+        return destination.open(destination.route, request)
 
     def _on_notable(
         self, request: Request, name: bytes, field: Field, message: RawRequestMessage

@@ -10,7 +10,8 @@ from functools import lru_cache
 
 import httptools
 
-from proxy.engine.message import Broken, Request, Response
+from proxy.engine.message import Request, Response
+from proxy.engine.stream import Broken
 from proxy.policy.outcome import Fault
 from proxy.wire import fields as rules
 from proxy.wire.chunks import ChunkReader

@@ -1,5 +1,4 @@
 import pytest
-
 from proxy.policy.release import Release
 
 

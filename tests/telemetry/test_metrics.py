@@ -7,10 +7,10 @@ import pytest
 
 from proxy.config import parse_policy
 from proxy.engine.backlog import Backlog
+from proxy.engine.record import Outcome
 from proxy.policy.outcome import Fault, Stop
 from proxy.telemetry.catalogue import CATALOGUE
 from proxy.telemetry.history import STEPS, History
-from proxy.telemetry.story import Outcome
 from proxy.telemetry.tally import Tally, quantile
 from tests.support.sockets import ask, connect, eventually, reply, request, then_close
 

@@ -1,0 +1,327 @@
+"""The attempt loop: through the gate, one try, a verdict, a wait, and again.
+
+Whatever is acquired is recorded on an attempt with no `await` in between, so `close` can free it
+all, wherever a cancellation lands.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
+
+from proxy.engine import buffering
+from proxy.engine.attempt import Attempt, Deadline
+from proxy.engine.gate.claim import Claim, Permit
+from proxy.engine.hedger import race
+from proxy.engine.message import Request, Response
+from proxy.engine.route import Route
+from proxy.engine.stream import Broken
+from proxy.policy.breaker.marks import marks_of
+from proxy.policy.breaker.visit import Ending, Visit
+from proxy.policy.classify import classify_fault, classify_response, ending_of
+from proxy.policy.durations import FOREVER
+from proxy.policy.outcome import Failure, Fault, Stop
+from proxy.policy.retry import Circumstances, Ledger, Traits, decide
+from proxy.policy.settings import Field
+
+HALF_CLOSE_WITHIN = 0.25
+TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
+
+
+class AttemptLoop:
+    held = 0.0  # seconds spent at the gate
+    turned_away = False  # it was the gate that stopped it
+    last_response: Response | None = None  # the best that a failed attempt has left
+    _resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
+    _delay = 0.0
+
+    def __init__(self, route: Route, request: Request) -> None:
+        self.route = route
+        self.request = request
+        self.started_at = route.loop.time()
+        self.attempts: list[Attempt] = []
+        self.eventful = False  # something failed, waited or was hedged
+        self._deadline: Deadline | None = None
+        if (total := route.policy.timeout.total) or request.timeout:
+            seconds = min(filter(None, (total, request.timeout)))
+            self._deadline = Deadline(request, self.started_at, seconds)
+
+    async def run(self) -> Attempt | Stop:
+        """Gives the attempt whose response is to be passed on, or why there is none."""
+        route = self.route
+        while True:
+            permits = route.gate.try_enter()
+            if permits is not None:
+                attempt = self._launch(permits)
+            elif isinstance(entered := await self._wait_and_launch(), Stop):
+                return self._stopped(entered)
+            else:
+                attempt = entered
+            if route.hedging is not None and self._may_hedge():
+                attempt = await race(attempt, route.hedging, self)
+            else:
+                await attempt.waiter
+                if attempt.response is not None and attempt.response.stream is not None:
+                    await self.examine(attempt)
+                else:
+                    self._judge(attempt)  # without a coroutine, as most requests come this way
+            if attempt.failure is None:
+                return self._accepted(attempt)
+            if stop := await self._back_off(attempt, attempt.failure):
+                return self._stopped(stop)
+
+    async def resume(self, broken: Attempt, fault: Fault, rest: Sequence[Field]) -> Attempt | Stop:
+        """Goes on after a response has broken off, with `rest` on each further attempt."""
+        self._resuming, self._deadline = rest, None  # that ran only up to the response's head
+        broken.broke_off(fault)
+        self._judge(broken)
+        assert broken.failure is not None
+        stop = await self._back_off(broken, broken.failure)
+        return self._stopped(stop) if stop else await self.run()
+
+    def close(self, stop: Stop | None) -> None:
+        if stop is Stop.CALLER_LEFT and self.attempts and self.attempts[-1].ended_at is None:
+            self._tell_breaker(self.attempts[-1], Ending.ABANDONED)
+        for attempt in self.attempts:
+            attempt.close()
+        if self.route.upstream.sole is None:
+            self.route.upstream.note_abandoned(self.attempts)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        request, retry = self.request, self.route.policy.retry
+        most = retry.max_retries if request.max_retries is None else request.max_retries
+        traits = Traits.of(retry, request.method, request.headers)
+        return Ledger(traits, min(most, retry.max_retries))
+
+    @cached_property
+    def _visit(self) -> Visit:
+        request, policy = self.request, self.route.policy
+        return Visit(
+            marks_of(request.method, request.path, request.target, request.host, request.fields),
+            request.path,
+            self.started_at,
+            self._deadline.at if self._deadline else FOREVER,
+            self.ledger.max_retries,
+            repeatable=self.ledger.traits.repeatable,
+            stretch=policy.backoff.stretch,
+            waits_for_address="connect" in policy.retry.errors,
+        )
+
+    @property
+    def troubled(self) -> bool:
+        """Whether an attempt failed, or the breaker held the request."""
+        if any(each.failure for each in self.attempts):
+            return True
+        return bool(self.held and self.route.gate.breaker) and self._visit.was_troubled
+
+    async def examine(self, attempt: Attempt) -> None:
+        if attempt.response is not None and attempt.response.stream is not None:
+            await buffering.hold(attempt, self.route.policy.retry)
+        self._judge(attempt)
+
+    def launch_hedge(self) -> Attempt | None:
+        ledger = self.ledger
+        if self._caller_left() or not ledger.may_hedge():
+            return None
+        if (permits := self.route.gate.try_enter(self._visit)) is None:
+            return None
+        ledger.book_hedge()
+        self.eventful = True
+        return self._launch(permits, hedge=True)
+
+    async def drop(self, loser: Attempt, rival: Attempt) -> None:
+        if loser.hedge and loser.failure and loser.failure.unreachable and self.route.gate.breaker:
+            self.ledger.unbook(rival.retry)  # the upstream has seen nothing
+        await self._set_aside(loser, 0)
+
+    async def free_request_body(self) -> bool:
+        """Gives whether it is whole. It has room for one reader, and an attempt may be that."""
+        if (body := self.request.body) is None:
+            return True
+        for attempt in self.attempts:
+            if body.whole and attempt.abort is not None:
+                if attempt.response is self.last_response:
+                    self.last_response = None
+                await self._set_aside(attempt, buffering.PROMPTLY)
+        return body.whole
+
+    async def _wait_and_launch(self) -> Attempt | Stop:
+        route, ledger = self.route, self.ledger
+        claim = Claim(
+            route.loop,
+            route.quotas.waiting,
+            self._time_left,
+            self._read_ahead,
+            self._visit if route.gate.breaker else None,
+            ledger.retries,
+            slot_patience=route.policy.timeout.idle or FOREVER,
+            rate_patience=route.policy.retry.max_retry_after - ledger.told_to_wait,
+        )
+        try:
+            stop = await route.gate.enter(claim) or self._reason_to_stop()
+        except BaseException:
+            claim.free()
+            raise
+        finally:
+            self.held += claim.held
+            self.eventful |= claim.waited
+        ledger.waited_for_rate(claim.paced)
+        if stop is None:
+            return self._launch(claim.permits)
+        claim.free()
+        self.turned_away = self.eventful = True
+        return stop
+
+    def _launch(self, permits: tuple[Permit, ...], hedge: bool = False) -> Attempt:
+        route, request = self.route, self.request
+        server = route.upstream.sole
+        if server is None:
+            server = route.upstream.take_server(self.attempts, route.loop.time())
+            permits += (server,)
+        # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
+        cautious = request.method not in route.repeated_reads or request.max_retries == 0
+        attempt = Attempt(route.loop, request, route.policy.timeout, server.url, permits, cautious)
+        self.attempts.append(attempt)
+        if self.eventful and self.ledger.retries:
+            attempt.make_retry(self.ledger.retries, hedge, self._delay, self._resuming)
+            self._delay = 0.0
+        if request.stamp is not None:
+            attempt.add_fields(request.stamp())
+        if (breaker := route.gate.breaker) is not None and breaker.machine.watching:
+            breaker.machine.sent(self._visit, attempt)
+        server.endpoint.send(attempt)
+        if self._deadline is not None and attempt.ended_at is None:
+            attempt.watch(self._deadline)
+        return attempt
+
+    def _judge(self, attempt: Attempt) -> None:
+        """Gives the attempt its failure, if it has one, and tells all who learn from attempts."""
+        route, response, failure = self.route, attempt.response, None
+        if response is None:
+            failure = self._failure_from_fault(attempt)
+        elif response.status in route.suspect_statuses:
+            failure = classify_response(
+                route.policy.retry,
+                response.status,
+                response.values,
+                cache(partial(buffering.searchable_text, response)),
+                keyed_resend=self.ledger.traits.keyed and self.ledger.may_have_run,
+                wall_time=time.time(),
+            )
+        if self.eventful and failure is None and response is not None:
+            failure = self.ledger.refuse_denial(response.status)
+        if failure is not None:
+            self.eventful = True
+            self.ledger.record(failure)
+            attempt.judged(failure)
+        if failure is not None or route.upstream.sole is None:
+            route.upstream.report(attempt, may_mark_down=not route.settings.passthrough)
+        gate = route.gate
+        if gate.breaker is not None:
+            if failure is not None or gate.breaker.machine.watching:
+                self._tell_breaker(attempt, ending_of(failure))
+            elif attempt.ended_at is not None:
+                gate.breaker.machine.usual.add(attempt.started_at, attempt.ended_at)
+        if gate.pacer is not None and response is not None and attempt.ended_at is not None:
+            refused = response.status == 429 or bool(failure and failure.too_many)
+            gate.pacer.rate.answered(refused, attempt.started_at, attempt.ended_at)
+
+    def _tell_breaker(self, attempt: Attempt, ending: Ending) -> None:
+        if (breaker := self.route.gate.breaker) is not None:
+            breaker.ended(self._visit, attempt, ending)
+
+    def _failure_from_fault(self, attempt: Attempt) -> Failure:
+        assert attempt.fault is not None
+        policy, waited = self.route.policy, self.route.loop.time() - attempt.started_at
+        total = None if self.request.timeout else policy.timeout.total
+        hung = attempt.sent and total is not None and waited > total / 2
+        return classify_fault(policy.retry, attempt.fault, attempt.sent, hung)
+
+    async def _back_off(self, attempt: Attempt, failure: Failure) -> Stop | None:
+        """Waits until the next attempt is due, or says why there is none."""
+        route, waiting = self.route, self.route.quotas.waiting
+        if attempt.response is None or attempt.response.stream is None:
+            attempt.close()
+        verdict = decide(route.policy, self.ledger, failure, route.budget, self._facts())
+        if isinstance(verdict, Stop):
+            self.last_response = attempt.response or self.last_response
+            return verdict
+        due = route.loop.time() + verdict + (TIMER_SLACK if failure.floor else 0)
+        self._delay = verdict
+        waiting.add(1)
+        try:
+            await self._set_aside(attempt, min(buffering.PROMPTLY, self._time_left() / 2))
+            self._read_ahead()
+            await asyncio.sleep(due - route.loop.time())
+        finally:
+            waiting.give_back(1)
+        return self._reason_to_stop()
+
+    async def _set_aside(self, attempt: Attempt, patience: float) -> None:
+        """Ends a failed attempt, and keeps its response in case nothing better comes."""
+        response = attempt.response
+        if response is not None:
+            with contextlib.suppress(Broken):
+                await buffering.finish(response, patience)
+            response.upload = None
+            if buffering.is_small_and_whole(response):
+                self.last_response = response
+            else:
+                response.body = b""
+        attempt.close()
+
+    def _accepted(self, attempt: Attempt) -> Attempt:
+        budget = self.route.budget
+        if budget is not None and attempt.response is not None and attempt.response.status < 500:
+            if self.eventful and (tokens := self.ledger.take_tokens()):
+                budget.pay_back(tokens, self.route.loop.time())
+            else:
+                budget.earn()
+        return attempt
+
+    def _stopped(self, stop: Stop) -> Stop:
+        self.ledger.unbook(self.attempts[-1].retry if self.attempts else 0)
+        return stop
+
+    def _facts(self) -> Circumstances:
+        route, body, now = self.route, self.request.body, self.route.loop.time()
+        breaker = route.gate.breaker
+        return Circumstances(
+            now,
+            route.random.random(),
+            self._time_left(),
+            body_whole=body is None or body.whole,
+            caller_left=self._caller_left(),
+            room_to_wait=not route.quotas.waiting.full,
+            outlook=breaker.outlook(self._visit) if breaker else None,
+        )
+
+    def _reason_to_stop(self) -> Stop | None:
+        """What may have come about during a wait, and rules out another attempt."""
+        caller, body = self.request.caller, self.request.body
+        if caller is not None and caller.half_closed:
+            # A caller that only shuts its sending side does so at once. This one has given up.
+            sent_at = max(self.started_at, body.progressed_at if body else 0)
+            if self.attempts or caller.closed_at - sent_at > HALF_CLOSE_WITHIN:
+                return Stop.CALLER_LEFT
+        if body is not None and body.malformed:
+            return Stop.REFUSED
+        if body is not None and not body.whole:
+            return Stop.BODY
+        return Stop.DEADLINE if self._time_left() <= 0 else None
+
+    def _may_hedge(self) -> bool:
+        request = self.request
+        return request.method in ("GET", "HEAD") and not (request.body or request.upgrade)
+
+    def _caller_left(self) -> bool:
+        return self.request.caller is not None and self.request.caller.half_closed
+
+    def _time_left(self) -> float:
+        return self._deadline.at - self.route.loop.time() if self._deadline else FOREVER
+
+    def _read_ahead(self) -> None:
+        if self.request.body is not None:
+            self.request.body.read_ahead()

@@ -1,0 +1,77 @@
+"""Requests that the proxy answers by itself, with no attempt at the upstream."""
+
+from proxy.engine.message import Request, Response
+from proxy.engine.problems import problem, proxy_status
+from proxy.engine.record import Record, outcome_of
+from proxy.engine.route import Route
+from proxy.policy.admission import Refused
+from proxy.policy.outcome import Stop
+
+
+class LocalAnswer:
+    """A subclass gives `answer`. Whoever makes one runs it, and must close it."""
+
+    _status = 0
+    _refused: Refused | None = None
+
+    def __init__(self, route: Route, request: Request) -> None:
+        self.route = route
+        self.request = request
+        self._started_at = route.loop.time()
+        self._observer = route.observer.follow(request, self._started_at)
+
+    async def answer(self) -> Response:
+        """Raises `Refused`."""
+        raise NotImplementedError
+
+    async def run(self) -> Response:
+        try:
+            response = await self.answer()
+        except Refused as refused:
+            self._refused = refused
+            response = refusal_response(refused, self.route.policy.proxy_status, retries=0)
+        self._status = response.status
+        return response
+
+    def close(self, stop: Stop | None = None) -> None:
+        request, refused, now = self.request, self._refused, self.route.loop.time()
+        if request.body is not None:
+            request.body.close()
+        stop = stop or (refused.stop if refused else None)
+        record = Record(
+            self.route.name,
+            request.method,
+            request.path,
+            request.headers.get("traceparent"),
+            self._status,
+            outcome_of(self._status, stop, None, troubled=False),
+            self._started_at,
+            now,
+            now,
+            stop=stop,
+            error=refused.error if refused else None,
+            detail=refused.detail if refused else None,
+        )
+        self._observer.finished(record)
+
+
+class Refusal(LocalAnswer):
+    """A request that is at fault, and so goes nowhere."""
+
+    def __init__(self, route: Route, request: Request, refused: Refused) -> None:
+        super().__init__(route, request)
+        self._reason = refused
+
+    async def answer(self) -> Response:
+        raise self._reason
+
+
+def refusal_response(refused: Refused, names_proxy: bool, retries: int | None = None) -> Response:
+    response = problem(refused.status, refused.detail, stop=refused.stop)
+    if refused.stop is Stop.OVERLOADED:
+        response.fields.append((b"Retry-After", b"1"))
+    if names_proxy:
+        response.fields.append(
+            proxy_status(error=refused.error, retries=retries, stop=refused.stop)
+        )
+    return response

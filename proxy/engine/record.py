@@ -1,0 +1,138 @@
+"""What a finished request leaves behind. Logs, metrics and traces are made from this alone."""
+
+from collections.abc import Sequence
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from proxy.engine.attempt import Attempt
+from proxy.engine.message import Request
+from proxy.policy.outcome import Stop
+from proxy.policy.settings import Address
+
+HEDGE = "hedge"
+
+
+class Outcome(StrEnum):
+    OK = auto()  # nothing failed
+    SAVED = auto()  # something failed or the breaker held it, and the caller got a real answer
+    FALLBACK = auto()
+    FAILED = auto()
+    CALLER_LEFT = auto()
+    REFUSED = auto()
+
+
+class AttemptRecord(NamedTuple):
+    address: Address
+    chosen: bool  # among several addresses
+    started_at: float
+    ended_at: float
+    sent: bool
+    status: int  # 0 if no response came
+    result: str  # a status, the name of a fault, or `cancelled`
+    failed: bool
+    retry_after: float
+    retry: int
+    cause: str | None  # what led to it, if it is a further retry
+    hedge: bool
+    delay: float
+
+
+class Record(NamedTuple):
+    """Times are the event loop's."""
+
+    route: str
+    method: str
+    path: str
+    traceparent: str | None
+    status: int  # as given to the caller; 0 if it got nothing
+    outcome: Outcome
+    started_at: float
+    answered_at: float  # the response's head, since a long download is not a slow answer
+    ended_at: float
+    body_not_kept: str | None = None
+    background: bool = False  # an attempt at a stored delivery, for which no caller waits
+    stop: Stop | None = None
+    error: str | None = None  # the RFC 9209 type, where the proxy answered
+    detail: str | None = None  # of a refusal
+    outcome_unknown: bool = False
+    held: float = 0
+    fallback: str | None = None
+    attempts: tuple[AttemptRecord, ...] = ()
+    fallback_attempts: tuple[AttemptRecord, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return self.answered_at - self.started_at
+
+    @property
+    def retries(self) -> list[AttemptRecord]:
+        return [each for each in self.attempts if each.cause]
+
+    @property
+    def notable(self) -> bool:
+        plain = self.outcome is Outcome.OK and len(self.attempts) <= 1
+        return bool(not plain or self.held or self.body_not_kept)
+
+
+class Observer:
+    """Sees each of a route's requests. This one does nothing."""
+
+    traces = False  # it must be told of a request's start, and wants a record of every one
+
+    def follow(self, request: Request, started_at: float) -> "Observer":
+        """Gives the observer for the rest of this one request."""
+        return self
+
+    def plain(self, request: Request, status: int, seconds: float) -> None:
+        """A request that just worked. A record would cost a tenth of it."""
+
+    def finished(self, record: Record) -> None: ...
+
+
+def outcome_of(status: int, stop: Stop | None, fallback: str | None, troubled: bool) -> Outcome:
+    if stop is Stop.REFUSED:
+        return Outcome.REFUSED
+    if stop is Stop.CALLER_LEFT:
+        return Outcome.CALLER_LEFT
+    if fallback and stop is not Stop.BROKEN_OFF:
+        return Outcome.FALLBACK
+    if stop is not None or status >= 500:
+        return Outcome.FAILED
+    return Outcome.SAVED if troubled else Outcome.OK
+
+
+def attempt_records(attempts: Sequence[Attempt], chosen: bool) -> tuple[AttemptRecord, ...]:
+    """An attempt that follows a held connect keeps its number, and so is no further retry."""
+    records, retries, last_failure = [], 0, HEDGE
+    for each in attempts:
+        cause = None
+        if each.retry > retries:
+            cause, retries = HEDGE if each.hedge else last_failure, each.retry
+        records.append(
+            AttemptRecord(
+                each.url.address,
+                chosen,
+                each.started_at,
+                each.ended_at or each.started_at,
+                each.sent,
+                each.response.status if each.response else 0,
+                _result(each),
+                each.failure is not None,
+                each.failure.floor if each.failure else 0,
+                each.retry,
+                cause,
+                each.hedge,
+                each.delay,
+            )
+        )
+        if each.failure is not None:
+            last_failure = each.failure.cause
+    return tuple(records)
+
+
+def _result(attempt: Attempt) -> str:
+    if attempt.failure is not None:
+        return attempt.failure.cause
+    if attempt.fault is not None:
+        return attempt.fault.name.lower()
+    return str(attempt.response.status) if attempt.response else "cancelled"

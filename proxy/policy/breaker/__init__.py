@@ -1,0 +1,1 @@
+"""The breaker's decisions. Start with `machine`, which opens with the rules."""

@@ -1,0 +1,55 @@
+"""What the breaker remembers of how long things take."""
+
+from proxy.policy.durations import FOREVER
+
+# Evidence this old, in seconds, says nothing about now.
+MEMORY = 30.0
+# Something is slow if it takes this many times as long as usual, plus a margin for noise.
+SLOW_FACTOR = 2
+SLOW_MARGIN = 0.05
+# Answers are averaged in batches of this many, so that one quick answer sets no standard.
+BATCH = 16
+
+
+def slow_after(usual: float) -> float:
+    return SLOW_FACTOR * usual + SLOW_MARGIN
+
+
+class Peak:
+    """The highest value of late."""
+
+    __slots__ = ("_at", "_value")
+
+    def __init__(self) -> None:
+        self._value, self._at = 0.0, -FOREVER
+
+    def get(self, now: float) -> float:
+        return self._value if now - self._at < MEMORY else 0
+
+    def add(self, value: float, now: float) -> None:
+        if value >= self.get(now):
+            self._value, self._at = value, now
+
+
+class UsualLatency:
+    """How long answers take when nothing is wrong. It falls at once, and rises slowly."""
+
+    __slots__ = ("_count", "_known_at", "_sum", "recent", "value")
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self.recent = 0.0
+        self._count, self._sum, self._known_at = 0, 0.0, 0.0
+
+    def add(self, sent: float, now: float) -> None:
+        self._sum += now - sent
+        self._count += 1
+        if self._count == BATCH:
+            self.recent = self._sum / BATCH
+            risen = self.value and self.value * (1 + (now - self._known_at) / MEMORY)
+            self.value = min(self.recent, risen or FOREVER)
+            self._count, self._sum, self._known_at = 0, 0.0, now
+
+    def overdue(self, waited: float) -> bool:
+        """Whether an answer should long since have come."""
+        return self.value is not None and waited > max(slow_after(self.value), self.recent)
