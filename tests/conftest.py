@@ -37,7 +37,7 @@ def pytest_runtest_call(item):
 
 
 async def assert_nothing_is_left_over(service):
-    commons, upstreams = service.commons, service.runtime.upstreams.values()
+    commons, upstreams = service.registry, service.runtime.upstreams.values()
     await eventually(lambda: commons.quotas.disk.used == 0)  # a write may be under way
     assert commons.quotas.memory.used == commons.stale.size
     assert commons.quotas.waiting.used == 0

@@ -48,11 +48,11 @@ async def test_the_worst_case_with_a_fallback_upstream_is_what_the_engine_does(
     rig = Rig(lambda attempt: reply)
     upstreams = {
         each.name: Upstream(
-            each, [ModelEndpoint(rig._receive) for _ in each.urls], rig.commons.random
+            each, [ModelEndpoint(rig._receive) for _ in each.urls], rig.registry.random
         )
         for each in settings.upstreams
     }
-    rig.route = Route(settings.routes[0], upstreams, rig.commons)
+    rig.route = Route(settings.routes[0], upstreams, rig.registry)
     call = await rig.call(method)
     assert call.ended - call.began == pytest.approx(wait, abs=0.02)
     assert len(rig.received) == copies

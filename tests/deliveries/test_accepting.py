@@ -79,7 +79,7 @@ async def test_ten_mib_arrive_whole_and_one_more_byte_gets_413(upstream, deliver
     await accepted(service, body)
     await settled(service)
     assert [each.body == body for each in receiver.requests] == [True]
-    assert service.dispatcher.memory.used == service.commons.quotas.memory.used == 0
+    assert service.dispatcher.memory.used == service.registry.quotas.memory.used == 0
 
 
 async def test_max_size_gets_503_but_a_repeat_still_gets_its_id(upstream, delivering):

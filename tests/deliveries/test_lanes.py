@@ -12,8 +12,8 @@ from proxy.deliveries.file import StoreError
 from proxy.deliveries.schedule import fit_for_delivery
 from proxy.engine.body import Body
 from proxy.engine.problems import own_response
-from proxy.engine.quota import Quotas
-from proxy.engine.route import Commons, Route
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.clock import VirtualLoop, run_virtually
 from proxy.lab.model import ModelEndpoint, make_request
@@ -61,11 +61,11 @@ class World:
             routes=[{"name": "other", "match": {"prefix": "/other"}}],
             deliveries={"store": str(self.store), "keep": keep},
         )
-        commons = Commons(Quotas(policy.limits), Random(1))
+        registry = Registry(policy.limits, Random(1))
         endpoint = ModelEndpoint(self._receive, lambda: self.listening)
-        upstreams = {"default": Upstream(policy.upstreams[0], [endpoint], commons.random)}
+        upstreams = {"default": Upstream(policy.upstreams[0], [endpoint], registry.random)}
         self.routes = {
-            x.name: Route(fit_for_delivery(x), upstreams, commons) for x in policy.routes
+            x.name: Route(fit_for_delivery(x), upstreams, registry) for x in policy.routes
         }
         self.dispatcher = Dispatcher(policy.deliveries, self.loop.time)
         self.dispatcher.use(policy.deliveries, policy.limits, self.routes.values())

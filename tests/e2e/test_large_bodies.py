@@ -72,7 +72,7 @@ async def test_bodies_past_the_memory_are_replayed_from_unlinked_files(
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     up, seen = await upstream(fails_once), []
     service = await proxy(up, limits=LITTLE_MEMORY)
-    quotas, bodies = service.commons.quotas, [BODY[n:] for n in range(4)]
+    quotas, bodies = service.registry.quotas, [BODY[n:] for n in range(4)]
     answers = await asyncio.gather(*(ask_raw(service.port, put(x, chunked)) for x in bodies))
     assert [each.status for each in answers] == [200] * 4
     assert sorted(each.body for each in up.requests) == sorted(bodies * 2)
@@ -124,12 +124,12 @@ async def test_a_write_that_can_never_be_resent_is_not_recorded(upstream, proxy)
     service = await proxy(up)
     await opened(service.port, request("POST", body=BODY))
     await eventually(lambda: up.requests and up.requests[0].body)
-    assert service.commons.quotas.memory.used == service.commons.quotas.disk.used == 0
+    assert service.registry.quotas.memory.used == service.registry.quotas.disk.used == 0
 
 
 async def test_a_caller_that_leaves_in_mid_upload_frees_the_file(upstream, proxy):
     service = await proxy(await upstream(), limits=LITTLE_MEMORY)
-    quotas = service.commons.quotas
+    quotas = service.registry.quotas
     caller = await opened(service.port, request("PUT", body=BODY)[:-1])
     await eventually(lambda: quotas.disk.used)
     caller.reset()

@@ -185,12 +185,12 @@ async def test_a_caller_that_leaves_during_backoff_is_noticed_behind_its_body(
     service = await proxy(up, defaults=LONG_BACKOFF)
     head = request("PUT", headers={"Content-Length": 2 << 20})
     caller = await opened(service.port, head)
-    await eventually(lambda: service.commons.quotas.waiting.used)
+    await eventually(lambda: service.registry.quotas.waiting.used)
     caller.send(bytes(2 << 20))
     await eventually(lambda: not caller.writer.transport.get_write_buffer_size())
     getattr(caller, leave)()
     await eventually(lambda: not service.server.callers)
-    assert (len(up.requests), service.commons.quotas.memory.used) == (1, 0)
+    assert (len(up.requests), service.registry.quotas.memory.used) == (1, 0)
 
 
 async def test_draining_lets_an_upload_finish(upstream, proxy):

@@ -49,7 +49,7 @@ async def test_a_refused_connection_costs_no_part_of_the_body(
         url = f"http://127.0.0.1:{port}"
         service = await proxy(url, defaults=defaults, limits={"replay_body": "1MiB"})
         caller = await opened(service.port, request(method, body=noise(size)))
-        await eventually(lambda: service.commons.quotas.waiting.used)
+        await eventually(lambda: service.registry.quotas.waiting.used)
         up = await upstream(200, port=port)
         assert (await caller.read()).status == 200
     assert [each.body for each in up.requests] == [noise(size)]

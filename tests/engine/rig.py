@@ -5,14 +5,15 @@ import functools
 from dataclasses import dataclass, field
 from random import Random
 
+from proxy.engine.exchange import Exchange
 from proxy.engine.problems import own_response
-from proxy.engine.quota import Quotas
-from proxy.engine.route import Commons, Route
+from proxy.engine.registry import Registry
+from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.clock import run_virtually
 from proxy.lab.model import ModelEndpoint, make_request
 from proxy.policy import settings
-from proxy.policy.outcome import Fault
+from proxy.policy.outcome import Fault, Stop
 
 HANG = float("inf")
 STEADY = settings.Backoff(jitter="none")
@@ -57,6 +58,7 @@ class Call:
     began: float
     ended: float = HANG
     response: object = None
+    record: object = None
 
     @property
     def status(self):
@@ -67,8 +69,12 @@ class Call:
         return self.response.value("proxy-status")
 
     @property
+    def attempts(self):
+        return self.exchange.tries.attempts
+
+    @property
     def copies(self):
-        return [each for each in self.exchange.attempts if each.sent]
+        return [each for each in self.attempts if each.sent]
 
 
 class Rig:
@@ -77,15 +83,15 @@ class Rig:
         self.received = []
         self.busy = self.most_busy = 0
         self.listening = [lambda: True] * addresses
-        self.commons = Commons(Quotas(limits or settings.Limits()), Random(seed))
+        self.registry = Registry(limits or settings.Limits(), Random(seed))
         urls = tuple(settings.Url(settings.Address("app", n)) for n in range(addresses))
         endpoints = [
             ModelEndpoint(self._receive, lambda n=n: self.listening[n]()) for n in range(addresses)
         ]
         upstream = settings.Upstream("default", urls, max_connections=max_connections)
-        self.upstream = Upstream(upstream, endpoints, self.commons.random)
+        self.upstream = Upstream(upstream, endpoints, self.registry.random)
         route = settings.Route("test", policy=settings.Policy(**policy))
-        self.route = Route(route, {"default": self.upstream}, self.commons)
+        self.route = Route(route, {"default": self.upstream}, self.registry)
 
     @property
     def breaker(self):
@@ -98,7 +104,7 @@ class Rig:
     async def call(self, method="GET", path="/items", headers=None, patience=None, **attributes):
         request = make_request(method, path, headers)
         vars(request).update(attributes)
-        call = Call(self.route.open(request), now())
+        call = Call(Exchange(self.route, request), now())
         try:
             async with asyncio.timeout(patience):
                 call.response = await call.exchange.run()
@@ -106,7 +112,9 @@ class Rig:
             pass
         finally:
             call.ended = now()
-            call.exchange.close()
+            stop = None if call.response else Stop.CALLER_LEFT
+            call.exchange.close(stop)
+            call.record = call.exchange.record(stop)
         return call
 
     async def traffic(self, rate, seconds, make=lambda number: {}):

@@ -45,7 +45,7 @@ async def test_it_opens_on_the_tenth_different_request_in_a_row():
 async def test_only_the_upstreams_own_failures_count(reply, arguments):
     rig = Rig(script(reply))
     await rig.traffic(50, 1, lambda number: {"method": "POST", **arguments})
-    assert rig.breaker.openings == 0
+    assert rig.breaker.machine.openings == 0
 
 
 @virtual
@@ -90,7 +90,7 @@ async def test_past_max_wait_callers_are_answered_within_half_a_second():
     rig = Rig(script(503), breaker=Breaker(max_wait=2))
     calls = await rig.traffic(rate=100, seconds=5)
     assert max(each.ended - max(each.began, 2.1) for each in calls) <= 0.5
-    assert {each.exchange.stop for each in calls if len(each.copies) < 6} == {Stop.BREAKER}
+    assert {each.record.stop for each in calls if len(each.copies) < 6} == {Stop.BREAKER}
     untried = next(each for each in calls if not each.copies)
     assert (untried.status, untried.response.value("retry-after")) == (503, "1")
     assert "error=destination_unavailable" in untried.says
@@ -107,7 +107,7 @@ async def test_a_probe_that_outlasts_the_failures_and_then_fails_reopens_it():
     rig = Rig(lambda attempt: Reply(503, after=0.001 if now() < 2 else 0.2))
     calls = asyncio.create_task(rig.traffic(rate=20, seconds=3))
     await until(2.5)
-    assert (rig.breaker.openings, rig.breaker.state) == (2, "open")
+    assert (rig.breaker.machine.openings, rig.breaker.state) == (2, "open")
     await calls
 
 
@@ -121,7 +121,7 @@ async def test_nobody_fails_after_a_long_outage_has_ended():
 async def test_with_max_wait_zero_it_fails_at_once_and_still_recovers():
     rig = Rig(down_until(2), breaker=Breaker(max_wait=0))
     calls = await rig.traffic(rate=100, seconds=3)
-    assert {each.exchange.held for each in calls} == {0}
+    assert {each.record.held for each in calls} == {0}
     assert sum(each.started_at < 2 for each in rig.received) < 25
     assert not failed(each for each in calls if each.began > 2.3)
 
@@ -133,7 +133,7 @@ async def test_probes_that_never_answer_do_not_make_it_stick():
 
     rig = Rig(answer, timeout=Timeout(attempt=1))
     calls = await rig.traffic(50, 6, lambda number: {"patience": 0.5 if number > 20 else None})
-    assert rig.breaker.openings == 1
+    assert rig.breaker.machine.openings == 1
     assert not failed(each for each in calls if each.began > 3.4)
 
 
@@ -154,7 +154,7 @@ async def test_an_upstream_that_fails_each_request_at_first_is_not_taken_for_dow
     rig = Rig(lambda attempt: 503 if attempt.retry < failures else 200)
     calls = await rig.traffic(rate, seconds)
     assert not failed(calls)
-    assert max(each.exchange.held for each in calls) < 2
+    assert max(each.record.held for each in calls) < 2
 
 
 @virtual
@@ -163,7 +163,7 @@ async def test_one_broken_path_does_not_hold_a_sound_one():
     broken = asyncio.create_task(rig.traffic(100, 4, lambda n: {"path": f"/api/reports/{n}"}))
     await until(1)
     sound = await rig.traffic(2, 3, lambda n: {"method": "POST", "path": f"/api/users/{n}"})
-    assert [(each.status, each.exchange.held) for each in sound] == [(200, 0)] * 6
+    assert [(each.status, each.record.held) for each in sound] == [(200, 0)] * 6
     assert sum(len(each.copies) for each in await broken) < 70
 
 
@@ -174,7 +174,7 @@ async def test_a_sound_path_gets_out_when_several_broken_ones_have_opened_the_ro
     await until(1)
     call = await rig.call(path="/sound")
     assert call.status == 200
-    assert 0 < call.exchange.held < 0.3
+    assert 0 < call.record.held < 0.3
     await broken
 
 
@@ -182,7 +182,7 @@ async def test_a_sound_path_gets_out_when_several_broken_ones_have_opened_the_ro
 async def test_quick_failures_among_slow_successes_do_not_open_it():
     rig = Rig(lambda attempt: 503 if len(rig.received) % 4 == 0 else Reply(after=2))
     await rig.traffic(rate=100, seconds=5)
-    assert rig.breaker.openings == 0
+    assert rig.breaker.machine.openings == 0
 
 
 @virtual
@@ -209,7 +209,7 @@ async def test_new_callers_do_not_queue_behind_held_long_polls():
     calls = await Rig(answer).traffic(
         100, 4, lambda n: {"headers": {"wait": "1"} if n < 200 else {}}
     )
-    assert {each.exchange.held for each in calls if each.began > 2.4} == {0}
+    assert {each.record.held for each in calls if each.began > 2.4} == {0}
 
 
 @virtual
@@ -229,9 +229,7 @@ async def test_callers_past_the_waiting_limit_are_refused_at_once():
     rig.listening[0] = lambda: now() > 1
     calls = await rig.traffic(rate=100, seconds=0.5)
     assert [each.status for each in calls] == [200] * 20 + [503] * 30
-    assert {(each.exchange.stop, each.exchange.held) for each in calls[20:]} == {
-        (Stop.OVERLOADED, 0)
-    }
+    assert {(each.record.stop, each.record.held) for each in calls[20:]} == {(Stop.OVERLOADED, 0)}
 
 
 @virtual
@@ -240,7 +238,7 @@ async def test_a_request_held_on_a_retired_upstream_still_gets_through():
     rig.listening[0] = lambda: now() > 2
     rig.upstream.retire()
     call = await rig.call("POST")
-    assert (call.status, len(call.exchange.attempts)) == (200, 2)
+    assert (call.status, len(call.attempts)) == (200, 2)
 
 
 @pytest.mark.parametrize(
@@ -257,7 +255,7 @@ async def test_one_broken_tenant_does_not_hold_a_sound_one(tenant):
     broken = asyncio.create_task(rig.traffic(20, 6, lambda number: tenant("bad")))
     await until(2)
     sound = await rig.traffic(1, 3, lambda number: {"method": "POST", **tenant("good")})
-    assert [(each.status, each.exchange.held) for each in sound] == [(200, 0)] * 3
+    assert [(each.status, each.record.held) for each in sound] == [(200, 0)] * 3
     await broken
 
 
@@ -267,7 +265,7 @@ async def test_a_stray_failure_beside_a_broken_path_opens_nothing_more():
     broken = asyncio.create_task(rig.traffic(20, 4, lambda number: {"path": "/bad"}))
     await until(2)
     await rig.call("POST", "/stray")
-    assert (await rig.call("POST", "/good")).exchange.held == 0
+    assert (await rig.call("POST", "/good")).record.held == 0
     await broken
 
 
@@ -278,7 +276,7 @@ async def test_posts_on_a_path_that_failed_later_probe_for_themselves():
     await until(2.5)
     await rig.traffic(100, 0.1, lambda number: {"method": "POST", "path": "/pay"})
     await until(3.1)
-    assert (await rig.call("POST", "/pay")).exchange.held < 0.6
+    assert (await rig.call("POST", "/pay")).record.held < 0.6
     await broken
 
 
@@ -342,7 +340,7 @@ async def test_only_retries_that_were_made_are_reported():
 async def test_a_broken_path_opens_only_itself_however_many_hosts_call():
     rig = Rig(lambda attempt: 200 if attempt.request.path == "/good" else 503)
     await rig.traffic(20, 1, lambda n: {"path": "/bad", "host": f"h{n}", "patience": 0.01})
-    assert (await rig.call("POST", "/good", host="h1")).exchange.held == 0
+    assert (await rig.call("POST", "/good", host="h1")).record.held == 0
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
@@ -362,5 +360,5 @@ async def test_a_sound_tenant_on_a_broken_ones_path_goes_as_a_probe(method, tena
     await until(2.01)
     sound = await rig.traffic(1, 5, lambda n: {"method": method, **tenant("good", n)})
     assert not failed(sound)
-    assert max(each.exchange.held for each in sound) < 0.6
+    assert max(each.record.held for each in sound) < 0.6
     await broken

@@ -19,7 +19,7 @@ async def test_the_bulkhead_admits_queues_in_order_and_refuses():
     ends = [(each.status, each.ended) for each in calls]
     assert ends == [(200, 1), (200, 1), (200, 2), (200, 2), (200, 3), (503, 0), (503, 0)]
     assert calls[-1].response.value("retry-after") == "1"
-    assert calls[-1].exchange.stop is Stop.OVERLOADED
+    assert calls[-1].record.stop is Stop.OVERLOADED
 
 
 @virtual
@@ -95,9 +95,9 @@ async def test_an_adaptive_rate_settles_near_the_limit():
 
 @virtual
 async def test_stray_429s_do_not_throttle_an_adaptive_route():
-    rig = Rig(lambda x: 429 if rig.commons.random.random() < 0.03 else 200, rate_limit=RateLimit())
+    rig = Rig(lambda x: 429 if rig.registry.random.random() < 0.03 else 200, rate_limit=RateLimit())
     calls = await rig.traffic(rate=200, seconds=15)
-    assert {each.exchange.held for each in calls} == {0}
+    assert {each.record.held for each in calls} == {0}
 
 
 @virtual
@@ -118,8 +118,8 @@ async def test_a_dead_address_is_left_out_until_it_answers_again():
     rig = Rig(script(200), addresses=2)
     rig.listening[1] = lambda: now() > 2
     calls = await rig.traffic(100, 4, lambda number: {"method": "POST"})
-    assert {(each.status, each.exchange.held) for each in calls} == {(200, 0)}
-    assert sum(len(each.exchange.attempts) for each in calls) == len(calls) + 1
+    assert {(each.status, each.record.held) for each in calls} == {(200, 0)}
+    assert sum(len(each.attempts) for each in calls) == len(calls) + 1
     assert 2 < min(x.started_at for x in rig.received if x.server.url.address.port) < 2.4
 
 

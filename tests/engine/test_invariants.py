@@ -103,7 +103,7 @@ async def storm(options, seed):
         check_call(call, options["retry"])
 
     gate, loop = rig.route.gate, asyncio.get_running_loop()
-    assert rig.busy == rig.commons.quotas.waiting.used == 0
+    assert rig.busy == rig.registry.quotas.waiting.used == 0
     assert not any(server.in_flight for server in rig.upstream.servers)
     for slots in filter(None, [gate.bulkhead, rig.upstream.connections]):
         assert (slots.used, len(slots.line)) == (0, 0)

@@ -55,7 +55,7 @@ async def test_a_post_that_was_sent_is_not_sent_again(failure, status, unknown):
     rig = Rig(script(failure, 200), timeout=Timeout(attempt=2), fallback=FixedFallback())
     call = await rig.call("POST")
     assert (call.status, len(rig.received)) == (status, 1)
-    assert call.exchange.stop is Stop.NOT_REPEATABLE
+    assert call.record.stop is Stop.NOT_REPEATABLE
     assert ("outcome=unknown" in call.says) == unknown
 
 
@@ -146,7 +146,7 @@ async def test_retry_after_is_a_floor_under_the_backoff():
 async def test_max_retry_after_is_for_all_waits_together():
     rig = Rig(script(Reply(429, 0, {"Retry-After": "15"})), backoff=STEADY)
     call = await rig.call()
-    assert (len(rig.received), call.exchange.stop) == (3, Stop.RETRY_AFTER)
+    assert (len(rig.received), call.record.stop) == (3, Stop.RETRY_AFTER)
     assert call.ended == pytest.approx(rig.times[-1])
 
 
@@ -155,7 +155,7 @@ async def test_a_wait_that_cannot_fit_the_total_is_not_started():
     rig = Rig(script(Reply(503, 0)), backoff=STEADY, timeout=Timeout(total=1))
     call = await rig.call()
     assert rig.times == [0, 0.1, 0.3, 0.7]
-    assert (call.status, call.exchange.stop) == (503, Stop.DEADLINE)
+    assert (call.status, call.record.stop) == (503, Stop.DEADLINE)
 
 
 @pytest.mark.parametrize(("asked", "ends"), [(0.5, 0.5), (9, 2)])
@@ -187,9 +187,9 @@ async def test_retries_that_work_cost_nothing():
 
 @virtual
 async def test_a_busy_route_keeps_its_retries_when_half_of_all_attempts_fail():
-    rig = Rig(lambda attempt: rig.commons.random.choice([200, 503]))
+    rig = Rig(lambda attempt: rig.registry.random.choice([200, 503]))
     calls = await rig.traffic(rate=1500, seconds=2)
-    assert Stop.BUDGET not in {each.exchange.stop for each in calls if each.began > 0.5}
+    assert Stop.BUDGET not in {each.record.stop for each in calls if each.began > 0.5}
 
 
 @virtual
@@ -209,14 +209,14 @@ async def test_a_caller_that_leaves_gets_no_more_attempts():
 @virtual
 async def test_a_half_closed_caller_gets_one_attempt():
     call = await Rig(script(503, 200)).call(caller=SimpleNamespace(half_closed=True, closed_at=0))
-    assert (call.status, call.exchange.stop) == (503, Stop.CALLER_LEFT)
+    assert (call.status, call.record.stop) == (503, Stop.CALLER_LEFT)
 
 
 @virtual
 async def test_no_backoff_starts_while_the_waiting_room_is_full():
     rig = Rig(script(503), limits=Limits(waiting=2), backoff=STEADY)
     calls = await rig.traffic(rate=100, seconds=0.03)
-    assert [each.exchange.stop for each in calls] == [Stop.RETRIES, Stop.RETRIES, Stop.OVERLOADED]
+    assert [each.record.stop for each in calls] == [Stop.RETRIES, Stop.RETRIES, Stop.OVERLOADED]
 
 
 @virtual

@@ -94,7 +94,7 @@ async def test_callers_past_max_connections_wait_their_turn(upstream, proxy):
     up = await upstream(b"", b"", 200)
     service = await proxy({"url": up.url, "max_connections": 2})
     callers = asyncio.gather(*(ask(service.port, "POST") for _ in range(6)))
-    await eventually(lambda: service.commons.quotas.waiting.used == 4 and len(up.requests) == 2)
+    await eventually(lambda: service.registry.quotas.waiting.used == 4 and len(up.requests) == 2)
     for peer in up.peers:
         peer.send(reply())
     assert [each.status for each in await callers] == [200] * 6
@@ -134,7 +134,7 @@ async def test_busy_connections_age_and_follow_the_name(
 async def test_a_name_that_does_not_resolve_yet_is_waited_for(upstream, proxy, name_leads_to):
     service = await proxy("http://app:1")
     caller = await opened(service.port, request("POST"))
-    await eventually(lambda: service.commons.quotas.waiting.used)
+    await eventually(lambda: service.registry.quotas.waiting.used)
     name_leads_to[:] = [(await upstream()).port]
     assert (await caller.read()).status == 200
 
@@ -203,7 +203,7 @@ async def test_a_body_that_turns_out_malformed_while_it_waits_is_not_sent(upstre
     first.send(request())
     await eventually(lambda: up.requests)
     second.send(request("POST", headers={"Transfer-Encoding": "chunked"}))
-    await eventually(lambda: service.commons.quotas.waiting.used)
+    await eventually(lambda: service.registry.quotas.waiting.used)
     second.send(b"not a size\r\n")
     await eventually(lambda: any(each.deaf for each in service.server.callers))
     first.close()
