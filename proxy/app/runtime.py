@@ -11,7 +11,7 @@ from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
-from proxy.wire.dialer import tls_context
+from proxy.wire.net.tls import tls_context
 from proxy.wire.pool import Pool
 
 

@@ -8,6 +8,7 @@ from proxy.policy.settings import (
     Condition,
     FixedFallback,
     HeaderWait,
+    HealthCheck,
     Match,
     StaleFallback,
     Tls,
@@ -39,6 +40,14 @@ def build_tls(values: Values, place: Place) -> Tls:
     if place["key_file"] and not place["cert_file"]:
         place["key_file"].fault("is of no use without its certificate; add cert_file")
     return Tls(**values)
+
+
+def build_health_check(values: Values, place: Place) -> HealthCheck:
+    if "path" not in values:
+        if not place.faulty:
+            place.fault("has no path; add one like path: /healthz")
+        raise Refused
+    return HealthCheck(**values)
 
 
 def build_upstream(values: Values, place: Place) -> Upstream:

@@ -131,6 +131,15 @@ def _path(text: str) -> str:
     return path
 
 
+def _target(text: str) -> str:
+    text = text.strip()
+    if not text.startswith("/"):
+        raise Invalid("does not start with a slash; write one like /healthz")
+    if not re.fullmatch("[!-~]+", text) or "#" in text:
+        raise Invalid("has a space, a # or a character outside ASCII; write a percent escape")
+    return text
+
+
 def _path_regex(text: str) -> re.Pattern[str]:
     if not text.isascii():
         raise Invalid("can never match, as paths are ASCII; write percent escapes, like %C3%A9")
@@ -145,4 +154,5 @@ WANTED_HEADERS = MapOf(_header_name, Scalar(_header_value, '"*"', secret=True), 
 WANTED_QUERY = MapOf(str, Scalar(str, '"*"', secret=True))
 PREFIX = Scalar(_prefix, "/orders", pattern="/.*")
 PATH = Scalar(_path, "'/orders/{id}'", pattern="/.*")
+TARGET = Scalar(_target, "/healthz", pattern="/.*")
 PATH_REGEX = Scalar(_path_regex, "'^/orders/[0-9]+$'", lambda regex: regex.pattern)

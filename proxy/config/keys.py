@@ -27,6 +27,17 @@ TLS = Block(
     build=builders.build_tls,
 )
 
+HEALTH_CHECK = Block(
+    {
+        "path": Key(http.TARGET, "What to GET from each address."),
+        "every": Key(value.INTERVAL, "The time between two checks of one address."),
+    },
+    settings.HealthCheck(""),
+    off=None,
+    build=builders.build_health_check,
+    example="{path: /healthz, every: 5s}",
+)
+
 UPSTREAM = Block(
     {
         "url": Key(addresses.URLS, "One or more URLs. A path is put before each target.", "urls"),
@@ -41,6 +52,7 @@ UPSTREAM = Block(
         "max_connections": Key(count(1), "The most connections open at once."),
         "pool_idle": Key(TIMEOUT, "An unused connection is closed after this."),
         "max_connection_age": Key(TIMEOUT, "An older connection is not used again."),
+        "health_check": Key(HEALTH_CHECK, "Leave out the addresses that fail a regular GET."),
     },
     settings.Upstream("", ()),
     build=builders.build_upstream,

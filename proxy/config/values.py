@@ -99,6 +99,12 @@ def _positive_duration(text: str) -> float:
     raise Invalid("leaves no time; write a duration above 0")
 
 
+def _interval(text: str) -> float:
+    if (seconds := _duration(text)) < 0.01:
+        raise Invalid("is too short; write at least 10ms")
+    return seconds
+
+
 def size(low: int = 0) -> Scalar:
     pattern = rf"({_DECIMAL}) *([A-Za-z]{{0,3}})"
 
@@ -192,6 +198,7 @@ def _signing_key(text: str) -> bytes:
 SWITCH = choice(on=True, off=False)
 DURATION = Scalar(_duration, "5s", format_duration, pattern=_DURATION, bounds=(0, 0))
 POSITIVE_DURATION = replace(DURATION, parse=_positive_duration)
+INTERVAL = replace(DURATION, parse=_interval)
 TIMEOUT = or_off(DURATION)
 RATE_LIMIT = or_off(
     Scalar(_rate_limit, "100/s", _format_rate, words=("adaptive", *ON), pattern=r"[0-9._ ]+/.+")

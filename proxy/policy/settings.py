@@ -73,6 +73,12 @@ class Tls:
 
 
 @dataclass(frozen=True, slots=True)
+class HealthCheck:
+    path: str  # a request target, which goes behind the URL's path like any other
+    every: float = 5
+
+
+@dataclass(frozen=True, slots=True)
 class Upstream:
     name: str
     urls: tuple[Url, ...]
@@ -85,6 +91,7 @@ class Upstream:
     max_connections: int = 4096
     pool_idle: float | None = 30
     max_connection_age: float | None = 300
+    health_check: HealthCheck | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,10 @@ from proxy.engine.stream import Broken
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Upstream
-from proxy.wire.dialer import is_certificate_error
 from proxy.wire.download import Download
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.links import LinkRewriter
+from proxy.wire.net.tls import is_certificate_error
 from proxy.wire.outbox import Outbox
 from proxy.wire.responses import ResponseReader
 from proxy.wire.tunnel import Upgraded
