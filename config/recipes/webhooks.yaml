@@ -1,5 +1,6 @@
 # Webhooks that outlive their sender. POST each event to http://127.0.0.1:8080, which answers 202
 # once it is on disk. `retry-proxy deliveries list --policy webhooks.yaml` shows how they fare.
+# The URL is used as written. A query in it, such as ?code=${HOOK_CODE}, is sent and never shown.
 upstream: https://receiver.example.com/webhooks
 
 deliveries:

@@ -1,5 +1,6 @@
 """What `explain` says. Verdicts and waits come from `proxy.policy`, as they do when serving."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ from multidict import CIMultiDict
 
 from proxy.cli.forecast import Row, delivery, forecast, protections
 from proxy.config import keys
-from proxy.config.display import as_data, one_line
+from proxy.config.display import HIDDEN, as_data, one_line
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.breaker.visit import Outlook
 from proxy.policy.classify import classify_fault
@@ -18,7 +19,7 @@ from proxy.policy.outcome import Failure, Fault, Reach, Stop
 from proxy.policy.retry import Circumstances, Ledger, Traits, decide, has_key, lacks_key
 from proxy.policy.routing import Router
 from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream, UpstreamFallback
-from proxy.policy.targets import match_path
+from proxy.policy.targets import match_path, target_at
 
 Section = tuple[str, list[Row]]
 
@@ -53,10 +54,10 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
         policy, tightened = _tighten(route.policy, question.headers)
         sent = Screen(route, upstreams).admit(question.method, question.target, question.headers)
     except Refused as refused:
-        yield "Route", [request, *_route_rows(route, upstream, None)]
+        yield "Route", [request, *_route_rows(route, upstream, path, None)]
         yield "Refused", [("answer", f"{refused.status}: {refused.detail}")]
         return
-    yield "Route", [request, *_route_rows(route, upstream, sent)]
+    yield "Route", [request, *_route_rows(route, upstream, path, sent)]
     yield "Policy", list(_policy_rows(route.policy))
     if policy.deliver:
         yield "Delivery", list(delivery(policy.deliver))
@@ -70,14 +71,15 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
         yield "Protection", rows
 
 
-def _route_rows(route: Route, upstream: Upstream, sent: str | None) -> Iterator[Row]:
+def _route_rows(route: Route, upstream: Upstream, path: str, sent: str | None) -> Iterator[Row]:
     yield "route", route.name + (" (passthrough)" if route.passthrough else "")
     match = as_data(keys.MATCH, route.match)
     yield "match", one_line(match) if match else "every request that no earlier route takes"
     yield "upstream", f"{upstream.name}: {', '.join(map(str, upstream.urls))}"
     if sent is not None:
-        paths = dict.fromkeys(url.base_path + sent.partition("?")[0] for url in upstream.urls)
-        yield "sent as", " or ".join(paths)
+        targets = (target_at(url, sent.partition("?")[0], path) for url in upstream.urls)
+        shown = (re.sub(r"\?.*", f"?{HIDDEN}", target) for target in targets)
+        yield "sent as", " or ".join(dict.fromkeys(shown))
     if upstream.set_headers:
         yield "sets", ", ".join(name.decode() for name, _ in upstream.set_headers)
     if upstream.remove_headers:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from string import punctuation
 from urllib.parse import quote, unquote_to_bytes
 
 from proxy.config.faults import Invalid, closest
@@ -73,9 +74,12 @@ def _url(text: str) -> WrittenUrl:
     text = text.strip()
     if text.lower().startswith("unix:"):
         return WrittenUrl(Url(_unix_socket(text)))
-    if "?" in text or "#" in text:
-        raise Invalid("has a query or fragment; remove it, or in a password write %3F and %23")
-    parts = _URL.fullmatch(text)
+    if "#" in text:
+        raise Invalid("has a fragment; remove it, or in a password or query write %23 for #")
+    before_query, _, query = text.partition("?")
+    if "@" in query:  # a password with a ? would pass for a port and a query
+        raise Invalid("has an @ after a ?; write %3F for ? in a password, %40 for @ in a query")
+    parts = _URL.fullmatch(before_query)
     if not parts or " " in text or not text.isprintable():
         raise Invalid("is not a URL; write one like http://127.0.0.1:8000 or unix:/run/app.sock")
     scheme, userinfo, authority, path = parts.groups("")
@@ -85,8 +89,9 @@ def _url(text: str) -> WrittenUrl:
     if not host or port == 0:
         raise Invalid("has no host, or port 0; write one like http://127.0.0.1:8000")
     secure = scheme.lower() == "https"
-    base_path = quote(path.rstrip("/"), safe="/%!$&'()*+,;=:@")
-    url = Url(Address(host, port or (443 if secure else 80)), secure, base_path)
+    path = "" if path == "/" else quote(path, safe="/%!$&'()*+,;=:@")
+    address = Address(host, port or (443 if secure else 80))
+    url = Url(address, secure, path, quote(query, safe=punctuation))
     user, _, password = userinfo.partition(":")
     return WrittenUrl(url, unquote_to_bytes(f"{user}:{password}") if userinfo else None)
 

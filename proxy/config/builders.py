@@ -58,6 +58,8 @@ def build_upstream(values: Values, place: Place) -> Upstream:
         raise Refused
     written = values["urls"]
     values["urls"] = tuple(dict.fromkeys(entry.url for entry in written))
+    if len(set(map(str, values["urls"]))) < len(values["urls"]):
+        place.fault("two of its URLs differ only in their query; make them two upstreams")
     if len({entry.login for entry in written}) > 1:
         place.fault("its URLs differ in user or password; give all of them the same")
     elif login := written[0].login:

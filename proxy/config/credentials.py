@@ -4,8 +4,7 @@ from proxy.policy.settings import Settings
 
 
 def adds_credentials(settings: Settings) -> bool:
-    """A user in a URL has become one of `set_headers` by now."""
-    upstreams = (each.set_headers or each.tls.cert_file for each in settings.upstreams)
+    upstreams = (each.adds_secrets or each.tls.cert_file for each in settings.upstreams)
     deliveries = (route.policy.deliver for route in settings.routes)
     return any(upstreams) or any(each and each.sign_with for each in deliveries)
 

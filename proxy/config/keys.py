@@ -40,7 +40,7 @@ HEALTH_CHECK = Block(
 
 UPSTREAM = Block(
     {
-        "url": Key(addresses.URLS, "One or more URLs. A path is put before each target.", "urls"),
+        "url": Key(addresses.URLS, "One or more URLs. Path and query join each target.", "urls"),
         "host_header": Key(addresses.HOST_HEADER, "auto, preserve, rewrite or a literal name."),
         "forwarded_headers": Key(
             value.choice(auto=None, on=True, off=False), "Whether to set X-Forwarded-*."

@@ -37,7 +37,8 @@ def key_for(scope: str, request: Request) -> bytes | None:
         return None
     fields = [(name.lower(), value) for name, value in request.fields]
     telling = sorted((each for each in fields if each[0] not in ANONYMOUS), key=lambda f: f[0])
-    return hashlib.sha256(repr((scope, request.peer, request.target, telling)).encode()).digest()
+    parts = scope, request.peer, request.path, request.target, telling
+    return hashlib.sha256(repr(parts).encode()).digest()
 
 
 def _forbids(cache_control: Iterable[str]) -> bool:

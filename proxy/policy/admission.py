@@ -39,15 +39,15 @@ class Screen:
             reached.append(upstreams[route.policy.fallback.upstream])
         self.prefix = route.match.prefix if route.strip_prefix else None
         self._has_base = any(url.base_path for each in reached for url in each.urls)
-        self._adds_headers = any(each.set_headers for each in reached)
+        self._adds_secrets = any(each.adds_secrets for each in reached)
         self._retry = route.policy.retry
         self._requires_key = self._retry.idempotency_key == "require"
-        self.needed = any((self.prefix, self._has_base, self._adds_headers, self._requires_key))
+        self.needed = any((self.prefix, self._has_base, self._adds_secrets, self._requires_key))
 
     def admit(self, method: str, target: str, headers: Mapping[str, str]) -> str:
         """Gives the target for the upstream, or raises `Refused`."""
-        if self._adds_headers and method == "TRACE":
-            raise Refused(405, "TRACE would echo set_headers.")
+        if self._adds_secrets and method == "TRACE":
+            raise Refused(405, "TRACE would echo set_headers, or the query of the upstream's URL.")
         sent = strip_prefix(target, self.prefix) if self.prefix else target
         if sent is None:
             raise Refused(400, "The target's dot segments make it unclear where its prefix ends.")

@@ -40,7 +40,13 @@ class Address:
 class Url:
     address: Address
     secure: bool = False
-    base_path: str = ""  # empty, or with a leading slash and no trailing one
+    path: str = ""  # as written, but empty for a lone slash
+    query: str = field(default="", repr=False)  # without its ?, and often a credential
+
+    @property
+    def base_path(self) -> str:
+        """What goes before a target."""
+        return self.path.rstrip("/")
 
     @property
     def authority(self) -> str:
@@ -61,7 +67,7 @@ class Url:
     def __str__(self) -> str:
         if self.address.socket_path:
             return str(self.address)
-        return f"{'https' if self.secure else 'http'}://{self.authority}{self.base_path}"
+        return f"{'https' if self.secure else 'http'}://{self.authority}{self.path}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +98,11 @@ class Upstream:
     pool_idle: float | None = 30
     max_connection_age: float | None = 300
     health_check: HealthCheck | None = None
+
+    @property
+    def adds_secrets(self) -> bool:
+        """To a request's head. A user in a URL has become one of `set_headers` by now."""
+        return bool(self.set_headers) or any(url.query for url in self.urls)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ import re
 from string import ascii_letters, digits
 from urllib.parse import quote
 
+from proxy.policy.settings import Url
+
 _UNRESERVED = frozenset(ascii_letters + digits + "-._~")
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
@@ -31,6 +33,27 @@ def strip_prefix(target: str, prefix: str) -> str | None:
         return None
     rest = "/" + "".join(segments[length:])
     return None if leaves_base(rest) else rest + mark + query
+
+
+def is_root(target: str, path: str) -> bool:
+    """Whether a request asks for the upstream's URL itself. `path` is the one that routes saw.
+
+    Both `/orders` and `/orders/` leave the target `/` once the prefix is off. In the second the
+    slash is the caller's own, so it goes on.
+    """
+    return target[:2] in ("/", "/?") and (path == "/" or not path.endswith("/"))
+
+
+def target_at(url: Url, target: str, path: str) -> str:
+    """What `url` is asked for. The URL's query comes before the caller's."""
+    if target == "*":
+        return target
+    target = (url.path or "/") + target[1:] if is_root(target, path) else url.base_path + target
+    if not url.query:
+        return target
+    target, mark, fragment = target.partition("#")
+    target, _, query = target.partition("?")
+    return f"{target}?{url.query}{query and '&'}{query}{mark}{fragment}"
 
 
 def leaves_base(target: str) -> bool:

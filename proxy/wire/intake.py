@@ -170,7 +170,10 @@ class Intake:
         for upstream in self.settings.upstreams:
             for own in upstream.urls:
                 if (inner := _within(own, url.hostname, port, target)) is not None:
-                    return find(self._router_among(upstream.name), inner)
+                    found = find(self._router_among(upstream.name), inner)
+                    if request.path == "/":  # the whole path tells whose slash that is
+                        request.path = match_path(target)
+                    return found
         detail = "This is not a forward proxy: the URL names no upstream and no route's host."
         raise Refused(403, detail, "http_request_denied")
 

@@ -3,12 +3,13 @@
 from proxy.engine.attempt import Attempt
 from proxy.engine.message import Request, encode, lines, overridden
 from proxy.policy.settings import Field, Upstream, Url
+from proxy.policy.targets import target_at
 from proxy.wire.fields import is_forwarding
 
 
 class HeadWriter:
     def __init__(self, upstream: Upstream, url: Url) -> None:
-        self._base_path = url.base_path
+        self._url = url if url.path or url.query else None
         self._own_host = encode(url.authority)
         mode = upstream.host_header
         if mode == "auto":
@@ -29,8 +30,8 @@ class HeadWriter:
     def head(self, attempt: Attempt) -> bytes:
         request = attempt.request
         target, fields, added = request.target, request.fields, b""
-        if self._base_path and target != "*":
-            target = self._base_path + target
+        if self._url is not None:
+            target = target_at(self._url, target, request.path)
         if self._edits or request.forwarded or request.host is None:
             fields = self._edited(request)
         elif self._forwards:

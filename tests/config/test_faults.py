@@ -131,7 +131,7 @@ def test_a_doubtful_file_gets_one_fault_that_names_the_cause(text, message):
     [
         "upstream: http://me:hunter2@app:99999",
         "upstream: http://me:12/hunter2@app",
-        "upstream: http://app/?key=hunter2",
+        "upstream: http://app:0/?key=hunter2",
         "upstream: ['http://me:hunter2@a', 'http://b']",
         "upstream: {url:http://me:hunter2@app}",
         "upstream: ${SECRET}",

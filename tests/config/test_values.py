@@ -103,7 +103,7 @@ def test_networks_may_be_single_addresses():
 def test_urls_are_normalised_and_their_login_becomes_a_header():
     loaded = load("upstream: 'HTTPS://me:p%40ss@Bücher.example/v2/, http://me:p%40ss@[::1]:81'")
     upstream = loaded.upstreams[0]
-    assert list(map(str, upstream.urls)) == ["https://xn--bcher-kva.example/v2", "http://[::1]:81"]
+    assert list(map(str, upstream.urls)) == ["https://xn--bcher-kva.example/v2/", "http://[::1]:81"]
     assert upstream.set_headers == ((b"Authorization", b"Basic bWU6cEBzcw=="),)
     assert "bWU6" not in repr(loaded)
 

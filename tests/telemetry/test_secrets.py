@@ -33,7 +33,7 @@ async def test_no_marker_reaches_a_log_metric_span_page_or_error(
 ):
     backend = await upstream()
     seen = await watched(
-        {"url": backend.url, "set_headers": {"x-key": MARKER}},
+        {"url": f"{backend.url}?code={MARKER}", "set_headers": {"x-key": MARKER}},
         log={"level": "debug", "requests": "all", "format": form},
         limits={"header_size": "8KiB"},
         defaults={"retry": {"max_retries": 1}, "timeout": {"attempt": "30ms"}, "breaker": "off"},

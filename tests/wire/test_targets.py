@@ -9,8 +9,8 @@ MOUNTED = [{"match": {"prefix": "/orders"}, "strip_prefix": "on"}]
     ("target", "sent"),
     [
         ("/orders/7?a=%2f", "/v2/7?a=%2f"),
-        ("/orders", "/v2/"),
-        ("/orders?a", "/v2/?a"),
+        ("/orders", "/v2"),
+        ("/orders?a", "/v2?a"),
         ("/orders-old/7", "/v2/orders-old/7"),
         ("/a/../b", "/v2/a/../b"),
     ],
