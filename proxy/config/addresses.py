@@ -27,15 +27,28 @@ def parse_host(text: str) -> str:
     text = text.strip()
     try:
         if ":" in text or text.startswith("["):
-            return str(IPv6Address(text.removeprefix("[").removesuffix("]")))
+            return str(IPv6Address(text.removeprefix("[").removesuffix("]").replace("%25", "%")))
         if re.fullmatch(r"[0-9.]+", text):
             return str(ip_address(text))
-        name = (text if text.isascii() else text[:254].encode("idna").decode()).lower()
+        name = (text if text.isascii() else _in_ascii(text[:254])).lower()
         if len(name) <= 253 and _HOST_NAME.fullmatch(name) and not re.search("[^.]{64}", name):
             return name
     except ValueError:
         pass
     raise Invalid("has no valid host; write a whole name or an IP address, without wildcards")
+
+
+def _in_ascii(name: str) -> str:
+    """Python's own codec follows IDNA 2003, which turns faß.de into another host, fass.de."""
+    import idna
+
+    def spell(label: str) -> str:
+        try:
+            return label if label.isascii() else idna.alabel(label).decode()
+        except idna.IDNAError:  # symbols, which only the old rules allow
+            return label.encode("idna").decode()
+
+    return ".".join(map(spell, idna.uts46_remap(name, std3_rules=False).split(".")))
 
 
 def _host_and_port(text: str, example: str) -> tuple[str, int | None]:

@@ -65,6 +65,26 @@ async def test_a_client_certificate_is_presented(upstream, proxy, trusting, tmp_
     assert (await ask(service.port)).status == 200
 
 
+async def test_a_client_certificate_may_be_asked_for_after_the_handshake(proxy, trusting, tmp_path):
+    def ask_late(listener):
+        context = serving(wants_certificate=True)
+        context.post_handshake_auth = True
+        with context.wrap_socket(listener.accept()[0], server_side=True) as tls:
+            tls.recv(4096)
+            tls.verify_client_post_handshake()
+            tls.sendall(reply(headers={"Connection": "close"}))
+            with contextlib.suppress(OSError):
+                tls.recv(1)
+            return tls.getpeercert()["subjectAltName"]
+
+    CA.issue_cert("proxy.test").private_key_and_cert_chain_pem.write_to_path(tmp_path / "our.pem")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        service = await proxy(trusting(url, cert_file=str(tmp_path / "our.pem")))
+        _, names = await asyncio.gather(ask(service.port), asyncio.to_thread(ask_late, listener))
+    assert names == (("DNS", "proxy.test"),)
+
+
 async def test_an_upstream_that_objects_to_our_certificate_is_not_retried(proxy, trusting):
     def refuse(listener):  # asyncio's own server would close without sending its alert
         plain, _ = listener.accept()

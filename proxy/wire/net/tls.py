@@ -1,23 +1,93 @@
-"""TLS towards upstreams."""
+"""TLS towards upstreams. It takes the names and certificates that curl takes, and no others.
 
+OpenSSL verifies the chain. The name is matched here, as it is in curl, because OpenSSL's rules
+differ both ways: it refuses `my_api.a.test` under `*.a.test`, and it believes a common name beside
+a list of addresses.
+"""
+
+import os
 import ssl
+from collections.abc import Mapping
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any, NoReturn
 
 from proxy.policy.settings import Tls
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:
     """Raises OSError if a file cannot be used."""
-    context = ssl.create_default_context(cafile=tls.ca_file)
-    # Python 3.13 turns this on, and it refuses many private CAs that other clients accept.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context = _Context(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # `_Session` does that
+    # Whatever is in ca_file is trusted, though it be an intermediate or the server's own.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if tls.ca_file:
+        context.load_verify_locations(tls.ca_file)
+    else:
+        context.load_default_certs()
     context.set_alpn_protocols(["http/1.1"])
     if tls.cert_file:
         # With no password given, OpenSSL would ask for one on the terminal.
         context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+        context.post_handshake_auth = True  # for a server that asks only once it sees the path
+    if key_log := os.environ.get("SSLKEYLOGFILE"):
+        context.keylog_filename = key_log
     return context
 
 
 def is_certificate_error(error: BaseException | None) -> bool:
     """Either side may be the one that objects."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return True
     reason = str(getattr(error, "reason", "")) if isinstance(error, ssl.SSLError) else ""
     return "CERTIFICATE" in reason or "UNKNOWN_CA" in reason
+
+
+class _Session(ssl.SSLObject):
+    def do_handshake(self) -> None:
+        super().do_handshake()
+        if not (self.server_hostname and _is_for(self.server_hostname, self.getpeercert() or {})):
+            raise ssl.SSLCertVerificationError("the certificate is for another name")
+
+
+class _Context(ssl.SSLContext):
+    sslobject_class = _Session
+
+    def wrap_bio(
+        self,
+        incoming: ssl.MemoryBIO,
+        outgoing: ssl.MemoryBIO,
+        server_side: bool = False,
+        server_hostname: str | bytes | None = None,
+        session: ssl.SSLSession | None = None,
+    ) -> ssl.SSLObject:
+        # A last dot is for the resolver and an IPv6 zone for the kernel, not for the server.
+        if isinstance(server_hostname, str):
+            server_hostname = server_hostname.removesuffix(".").partition("%")[0]
+        return super().wrap_bio(incoming, outgoing, server_side, server_hostname, session)
+
+    def wrap_socket(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("only connections made by an event loop have their name checked")
+
+
+def _is_for(host: str, certificate: Mapping[str, Any]) -> bool:
+    """The last common name counts only where no names or addresses are listed."""
+    listed = certificate.get("subjectAltName", ())
+    names = [value for kind, value in listed if kind == "DNS"]
+    addresses = [_as_address(value) for kind, value in listed if kind == "IP Address"]
+    address = _as_address(host)
+    if not names and not addresses:
+        subject = (pair for part in certificate.get("subject", ()) for pair in part)
+        names = [value for kind, value in subject if kind == "commonName"][-1:]
+    elif address is not None:
+        return address in addresses
+    # A wildcard stands for the whole first label, and needs two more behind it.
+    parent = host.partition(".")[2]
+    fitting = (host, f"*.{parent}") if address is None and "." in parent else (host,)
+    return any(name.isascii() and name.lower().removesuffix(".") in fitting for name in names)
+
+
+def _as_address(text: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(text.strip())
+    except ValueError:
+        return None
