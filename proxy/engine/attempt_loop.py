@@ -106,7 +106,6 @@ class AttemptLoop:
             self.ledger.max_retries,
             repeatable=self.ledger.traits.repeatable,
             stretch=policy.backoff.stretch,
-            waits_for_address="connect" in policy.retry.errors,
         )
 
     @property
@@ -114,7 +113,7 @@ class AttemptLoop:
         """Whether an attempt failed, or the breaker held the request."""
         if any(each.failure for each in self.attempts):
             return True
-        return bool(self.held and self.route.gate.breaker) and self._visit.was_troubled
+        return bool(self.held and self.route.gate.breaker) and self._visit.troubled_since < FOREVER
 
     async def examine(self, attempt: Attempt) -> None:
         if attempt.response is not None and attempt.response.stream is not None:
@@ -190,7 +189,7 @@ class AttemptLoop:
         if request.stamp is not None:
             attempt.add_fields(request.stamp())
         if (breaker := route.gate.breaker) is not None and breaker.machine.watching:
-            breaker.machine.sent(self._visit, attempt)
+            breaker.machine.streaks.sent(self._visit.marks, attempt)
         server.endpoint.send(attempt)
         if self._deadline is not None and attempt.ended_at is None:
             attempt.watch(self._deadline)

@@ -70,9 +70,10 @@ class Route:
 
         self.budget = kept(policy.budget, lambda each: Budget(each, self.loop.time()))
         self.hedging = kept(policy.hedge, Hedging)
+        watched = upstream if "connect" in policy.retry.errors else None
+        breaker = partial(Breaker, route.name, addresses=watched, random=self.random)
         self.gate = Gate(
-            upstream,
-            kept(policy.breaker, lambda x: Breaker(route.name, x, upstream, self.random), upstream),
+            kept(policy.breaker, breaker, upstream, watched),
             self._bulkhead(registry),
             kept(policy.rate_limit, Pacer),
             None if route.passthrough else upstream.connections,

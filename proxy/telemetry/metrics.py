@@ -126,7 +126,7 @@ def _protection(scrape: Scrape, live: Route) -> None:
     if breaker is not None:
         states = {state: state == breaker.state for state in BREAKER_STATES}
         scrape.put_each("retry_breaker_state", "state", states, route=route)
-        scrape.put("retry_breaker_openings_total", breaker.machine.openings, route=route)
+        scrape.put("retry_breaker_openings_total", breaker.machine.streaks.openings, route=route)
     if bulkhead is not None:
         scrape.put("retry_bulkhead_in_flight", bulkhead.used, route=route)
 

@@ -55,7 +55,8 @@ def _route(route: Route, observer: RouteObserver) -> Document:
         "stops": tally.stops,
         "hedges": tally.hedges,
         "hedge_after": hedge_after(route),
-        "breaker": breaker and {"state": breaker.state, "openings": breaker.machine.openings},
+        "breaker": breaker
+        and {"state": breaker.state, "openings": breaker.machine.streaks.openings},
         "waiting": waiting(route),
         "budget": budget and {"left": budget_left(route), "burst": budget.settings.burst},
         "rate_limit": rate_limit(route),

@@ -16,7 +16,7 @@ from proxy.policy import settings
 from proxy.policy.outcome import Fault, Stop
 
 HANG = float("inf")
-STEADY = settings.Backoff(jitter="none")
+STEADY = settings.Backoff(jitter="none", stretch=False)
 
 
 def virtual(test):

@@ -45,7 +45,7 @@ async def test_it_opens_on_the_tenth_different_request_in_a_row():
 async def test_only_the_upstreams_own_failures_count(reply, arguments):
     rig = Rig(script(reply))
     await rig.traffic(50, 1, lambda number: {"method": "POST", **arguments})
-    assert rig.breaker.machine.openings == 0
+    assert rig.breaker.machine.streaks.openings == 0
 
 
 @virtual
@@ -107,7 +107,7 @@ async def test_a_probe_that_outlasts_the_failures_and_then_fails_reopens_it():
     rig = Rig(lambda attempt: Reply(503, after=0.001 if now() < 2 else 0.2))
     calls = asyncio.create_task(rig.traffic(rate=20, seconds=3))
     await until(2.5)
-    assert (rig.breaker.machine.openings, rig.breaker.state) == (2, "open")
+    assert (rig.breaker.machine.streaks.openings, rig.breaker.state) == (2, "open")
     await calls
 
 
@@ -133,7 +133,7 @@ async def test_probes_that_never_answer_do_not_make_it_stick():
 
     rig = Rig(answer, timeout=Timeout(attempt=1))
     calls = await rig.traffic(50, 6, lambda number: {"patience": 0.5 if number > 20 else None})
-    assert rig.breaker.machine.openings == 1
+    assert rig.breaker.machine.streaks.openings == 1
     assert not failed(each for each in calls if each.began > 3.4)
 
 
@@ -182,7 +182,7 @@ async def test_a_sound_path_gets_out_when_several_broken_ones_have_opened_the_ro
 async def test_quick_failures_among_slow_successes_do_not_open_it():
     rig = Rig(lambda attempt: 503 if len(rig.received) % 4 == 0 else Reply(after=2))
     await rig.traffic(rate=100, seconds=5)
-    assert rig.breaker.machine.openings == 0
+    assert rig.breaker.machine.streaks.openings == 0
 
 
 @virtual

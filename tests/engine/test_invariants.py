@@ -31,7 +31,9 @@ rigs = st.fixed_dictionaries(
             unprocessed_statuses=one_of(frozenset(), frozenset({UNPROCESSED})),
             max_retry_after=one_of(0, 3, 30),
         ),
-        "backoff": st.builds(keys.Backoff, base=one_of(0, 0.1), jitter=one_of("full", "none")),
+        "backoff": st.builds(
+            keys.Backoff, base=one_of(0, 0.1), jitter=one_of("full", "none"), stretch=st.booleans()
+        ),
         "timeout": st.builds(keys.Timeout, attempt=one_of(0.3, 5), total=one_of(None, None, 1)),
         "budget": maybe(st.builds(keys.Budget, burst=one_of(3, 100))),
         "breaker": one_of(*[keys.Breaker(n, wait) for n in (2, 10) for wait in (0, 1, 10)], None),
@@ -72,7 +74,7 @@ def caller(random):
 
 
 def check_call(call, retry):
-    request = call.exchange.request
+    request = call.exchange.tries.request
     keyed = retry.idempotency_key == "trust" and "Idempotency-Key" in request.headers
     ran = [
         each
@@ -85,10 +87,10 @@ def check_call(call, retry):
         assert len(ran) <= 1
     if request.method != "GET" and ran and call.response:
         assert call.status != 299
-        if call.exchange.error or any(each.response is None for each in ran):
+        if call.record.error or any(each.response is None for each in ran):
             assert call.status not in (408, 409, 429)
             assert call.status < 400 or "outcome=unknown" in call.says
-            assert call.status != 503 or not call.exchange.error
+            assert call.status != 503 or not call.record.error
 
 
 async def storm(options, seed):
@@ -106,10 +108,9 @@ async def storm(options, seed):
     assert rig.busy == rig.registry.quotas.waiting.used == 0
     assert not any(server.in_flight for server in rig.upstream.servers)
     for slots in filter(None, [gate.bulkhead, rig.upstream.connections]):
-        assert (slots.used, len(slots.line)) == (0, 0)
-    for circuit in gate.breaker.circuits.values() if gate.breaker else ():
-        assert circuit.waiting == 0
-        assert circuit.release is None or circuit.release.in_flight == 0
+        assert (slots.used, len(slots.queue)) == (0, 0)
+    if gate.breaker:
+        assert gate.breaker.waiting == len(gate.breaker.machine.release._levels) == 0
 
     await asyncio.sleep(120)
     assert not [timer for timer in loop._scheduled if not timer.cancelled()]

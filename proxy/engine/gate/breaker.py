@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from functools import partial
 from random import Random
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from proxy.engine.gate.claim import Claim
 from proxy.policy import settings
-from proxy.policy.breaker.machine import Machine, News
-from proxy.policy.breaker.visit import Ending, Outlook, Sent, Ticket, Visit
+from proxy.policy.breaker.machine import Machine
+from proxy.policy.breaker.visit import Ending, Outlook, Sent, Visit
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Stop
 
@@ -30,87 +32,87 @@ class Addresses(Protocol):
     def tell_when_up(self, watcher: Watcher) -> None: ...
 
 
+class Pass(NamedTuple):
+    free: Callable[[], None]
+
+
 class Breaker:
     def __init__(
-        self, route_name: str, wanted: settings.Breaker, addresses: Addresses, random: Random
+        self, route_name: str, wanted: settings.Breaker, addresses: Addresses | None, random: Random
     ) -> None:
+        """Without `addresses` it holds nobody for a closed port."""
         self.machine = Machine(wanted)
+        self.further_on: dict[Visit, Claim] = {}  # in a later queue, from which an opening recalls
         self._route_name = route_name
         self._addresses = addresses
         self._random = random
         self._loop = asyncio.get_running_loop()
         self._held: dict[Visit, Claim] = {}
-        self._further_on: dict[Visit, Claim] = {}  # past the breaker, and in a later queue
         self._timer: asyncio.TimerHandle | None = None
         self._wakes_at = FOREVER
 
     @property
     def state(self) -> str:
-        if self._addresses.down_since is not None or self.machine.open_now:
+        if self.machine.streaks.open_now or self.down_since is not None:
             return "open"
-        return "releasing" if self.machine.releasing else "closed"
+        return "releasing" if self.machine.release.backlog else "closed"
 
     @property
     def waiting(self) -> int:
         return len(self._held)
 
+    @property
+    def down_since(self) -> float | None:
+        return self._addresses.down_since if self._addresses else None
+
     async def take(self, claim: Claim, visit: Visit) -> Stop | None:
         """A caller that is let through at once, as a probe may be, needs no room to wait."""
-        self.check_addresses(visit)
-        now = self._loop.time()
-        verdict = self.machine.ask(visit, claim.retry, self._random.random(), now)
-        if verdict is None:
-            self._held[visit] = claim
-        self._advance(now)
-        if verdict is not None:
-            claim.grant(Pass(self, verdict))
-            return None
+        self._check_addresses()
+        may_go = self.machine.ask(visit, claim.retry, self._random.random(), self._loop.time())
+        self._advance()
+        if may_go is not None:
+            claim.grant(Pass(partial(self._give_back, visit)))
+            return None if may_go else Stop.BREAKER
+        self._held[visit] = claim
         try:
             return await claim.wait()
         finally:
             del self._held[visit]
             self.machine.leave(visit)
 
-    def check_addresses(self, visit: Visit) -> None:
-        if visit.waits_for_address and (since := self._addresses.down_since) is not None:
+    def bars(self, visit: Visit) -> bool:
+        self._check_addresses()
+        return self.machine.bars(visit)
+
+    def outlook(self, visit: Visit) -> Outlook:
+        self._check_addresses()
+        return self.machine.outlook(visit, self._loop.time())
+
+    def reachable(self) -> None:
+        self.machine.reachable(self._loop.time())
+        self._advance()
+
+    def ended(self, visit: Visit, attempt: Sent, ending: Ending) -> None:
+        self.machine.ended(visit, attempt, ending, self._loop.time())
+        self._advance()
+
+    def _check_addresses(self) -> None:
+        if self._addresses and (since := self.down_since) is not None:
             self._addresses.tell_when_up(self)
             self.machine.unreachable(since)
 
-    def holds(self, visit: Visit) -> bool:
-        self.check_addresses(visit)
-        return self.machine.holds(visit)
+    def _give_back(self, visit: Visit) -> None:
+        if self.machine.release.uncount(visit):
+            self._advance()
 
-    def outlook(self, visit: Visit) -> Outlook:
-        self.check_addresses(visit)
-        self._advance(now := self._loop.time())
-        return self.machine.outlook(visit, now)
-
-    def reachable(self) -> None:
-        self.machine.reachable(now := self._loop.time())
-        self._advance(now)
-
-    def follow(self, claim: Claim, visit: Visit) -> None:
-        """Until `unfollow`, an opening wakes the claim with `Stop.BREAKER`, wherever it waits."""
-        self._further_on[visit] = claim
-
-    def unfollow(self, visit: Visit) -> None:
-        del self._further_on[visit]
-
-    def ended(self, visit: Visit, attempt: Sent, ending: Ending) -> None:
-        self.machine.ended(visit, attempt, ending, now := self._loop.time())
-        self._advance(now)
-
-    def give_back(self, ticket: Ticket) -> None:
-        if self.machine.give_back(ticket):
-            self._advance(self._loop.time())
-
-    def _advance(self, now: float) -> None:
-        while actions := self.machine.advance(now):
-            for action in actions:
-                if isinstance(action, News):
-                    self._tell(action)
-                else:
-                    self._carry_out(*action)
+    def _advance(self) -> None:
+        verdicts, news = self.machine.advance(now := self._loop.time())
+        for opening, opened in news:
+            self._tell(opening.prefix, opened)
+        for visit, may_go in verdicts.items():
+            # One that has just stopped waiting frees its pass all the same.
+            self._held[visit].grant(Pass(partial(self._give_back, visit)))
+            self._held[visit].wake(None if may_go else Stop.BREAKER)
         if (at := self.machine.next_at(now)) < self._wakes_at:
             if self._timer is not None:
                 self._timer.cancel()
@@ -119,37 +121,15 @@ class Breaker:
 
     def _on_timer(self) -> None:
         self._timer, self._wakes_at = None, FOREVER
-        self._advance(self._loop.time())
+        self._advance()
 
-    def _carry_out(self, visit: Visit, verdict: Ticket | Stop) -> None:
-        claim = self._held[visit]
-        if isinstance(verdict, Stop):
-            claim.wake(verdict)
-        elif claim.wake():
-            claim.grant(Pass(self, verdict))
-        else:
-            self.machine.give_back(verdict)
-
-    def _tell(self, news: News) -> None:
-        about = {"cause": "unreachable"} if news.prefix is None else {"prefix": news.prefix}
+    def _tell(self, prefix: str | None, opened: bool) -> None:
+        about = {"cause": "unreachable"} if prefix is None else {"prefix": prefix}
         extra = {"fields": {"route": self._route_name, **about, "held": self.waiting}}
-        if not news.opened:
+        if not opened:
             log.info("breaker closed", extra=extra)
             return
         log.warning("breaker opened", extra=extra)
-        for visit, claim in self._further_on.items():
+        for visit, claim in self.further_on.items():
             if self.machine.bars(visit):
                 claim.wake(Stop.BREAKER)
-
-
-class Pass:
-    """A ticket, as one of an attempt's permits."""
-
-    __slots__ = ("_breaker", "_ticket")
-
-    def __init__(self, breaker: Breaker, ticket: Ticket) -> None:
-        self._breaker = breaker
-        self._ticket = ticket
-
-    def free(self) -> None:
-        self._breaker.give_back(self._ticket)

@@ -1,6 +1,6 @@
 """One route's way through the gate."""
 
-from proxy.engine.gate.breaker import Addresses, Breaker
+from proxy.engine.gate.breaker import Breaker
 from proxy.engine.gate.claim import Claim, Permit
 from proxy.engine.gate.pacer import Pacer
 from proxy.engine.gate.slots import Slots
@@ -9,11 +9,10 @@ from proxy.policy.outcome import Stop
 
 
 class Gate:
-    __slots__ = ("_addresses", "_slots", "_stages", "breaker", "bulkhead", "pacer")
+    __slots__ = ("_slots", "_stages", "breaker", "bulkhead", "pacer")
 
     def __init__(
         self,
-        addresses: Addresses,
         breaker: Breaker | None,
         bulkhead: Slots | None,
         pacer: Pacer | None,
@@ -22,7 +21,6 @@ class Gate:
         self.breaker = breaker
         self.bulkhead = bulkhead
         self.pacer = pacer
-        self._addresses = addresses
         # Connections come last: they are shared, and a route must not hoard them as it waits.
         self._stages = tuple(each for each in (bulkhead, pacer, connections) if each is not None)
         self._slots = tuple(each for each in self._stages if isinstance(each, Slots))
@@ -32,8 +30,8 @@ class Gate:
         breaker = self.breaker
         if (
             breaker is not None
-            and (breaker.machine.watching or self._addresses.down_since is not None)
-            and (visit is None or breaker.holds(visit))
+            and (breaker.machine.watching or breaker.down_since is not None)
+            and (visit is None or breaker.bars(visit))
         ):
             return None
         for slots in self._slots:
@@ -53,15 +51,14 @@ class Gate:
         while True:
             if stop := await breaker.take(claim, visit):
                 return stop
-            breaker.follow(claim, visit)
+            breaker.further_on[visit] = claim
             try:
                 stop = await self._pass_stages(claim)
             finally:
-                breaker.unfollow(visit)
+                del breaker.further_on[visit]
             if stop and stop is not Stop.BREAKER:
                 return stop
-            breaker.check_addresses(visit)
-            if not stop and not (claim.waited and breaker.machine.bars(visit)):
+            if not stop and not (claim.waited and breaker.bars(visit)):
                 return None
             claim.free()  # the breaker has opened meanwhile
 

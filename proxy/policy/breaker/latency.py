@@ -1,5 +1,6 @@
 """What the breaker remembers of how long things take."""
 
+from proxy.policy.breaker.visit import Sent
 from proxy.policy.durations import FOREVER
 
 # Evidence this old, in seconds, says nothing about now.
@@ -50,6 +51,7 @@ class UsualLatency:
             self.value = min(self.recent, risen or FOREVER)
             self._count, self._sum, self._known_at = 0, 0.0, now
 
-    def overdue(self, waited: float) -> bool:
+    def overdue(self, attempt: Sent, now: float) -> bool:
         """Whether an answer should long since have come."""
+        waited = now - (attempt.written_at or now)
         return self.value is not None and waited > max(slow_after(self.value), self.recent)

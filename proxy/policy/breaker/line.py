@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 
+from proxy.policy.backoff import stretched
 from proxy.policy.breaker.streaks import SAMPLES, Streak
 from proxy.policy.breaker.visit import Visit
+from proxy.policy.durations import FOREVER
 
 # Probes come every sqrt(PROBE_COST * age / callers waiting) seconds. That is the cheapest pace if a
 # failed probe is as bad as a few seconds of one caller's time, and an outage is likely to last
 # about as long again. A fixed pace floods in a quiet fleet, or is slow on a busy route.
-PROBE_COST = 5.0
+PROBE_COST = 6.0
 # The longest that a request which has not failed waits for a probe to be sent.
 LONGEST_GAP = 0.35
 # A gap is up to this share shorter, so that sidecars fall out of step.
@@ -30,9 +32,6 @@ class Rank(Enum):
     LAST_EARLY = auto()
 
 
-_NOT_YET = (Rank.EARLY, Rank.LAST_EARLY)
-
-
 class Line:
     def __init__(self, streak: Streak) -> None:
         self.streak = streak
@@ -45,11 +44,25 @@ class Line:
         return len(self._ranks)
 
     def __iter__(self) -> Iterator[Visit]:
-        return iter(list(self._ranks))
+        return iter(self._ranks)
 
-    def add(self, visit: Visit, rank: Rank) -> None:
+    def add(self, visit: Visit, now: float, overdue: bool) -> float:
+        """Gives the time at which its retry comes due, and it is to be added again."""
+        if visit in self._ranks:
+            self.remove(visit)
+        due, horizon, since = now, self.streak.horizon, visit.troubled_since
+        if visit.retry and visit.stretch and not overdue:
+            span, total = min(self.streak.max_wait, horizon - since), visit.deadline - since
+            due = since + stretched(visit.retry, visit.max_retries, visit.draw, span, total)
+        if not visit.retry:
+            rank = Rank.UNTRIED if visit.repeatable or now >= horizon else Rank.ONLY_TRY
+        elif visit.retry < visit.max_retries:
+            rank = Rank.EARLY if now < due else Rank.DUE
+        else:
+            rank = Rank.LAST_EARLY if now < due else Rank.LAST_DUE
         self._ranks[visit] = rank
         self._groups.setdefault(rank, OrderedDict())[visit] = None
+        return due if now < due else FOREVER
 
     def remove(self, visit: Visit) -> None:
         rank = self._ranks.pop(visit)
@@ -57,19 +70,17 @@ class Line:
         if not self._groups[rank]:
             del self._groups[rank]
 
-    def next_probe_at(self, horizon: float) -> float:
-        streak, groups = self.streak, self._groups
-        looked_at = streak.looked_at
-        age = max(0, looked_at - streak.began)
-        gap = (
-            math.sqrt(PROBE_COST * age / len(self)) if streak.requests > 1 or streak.opening else 0
-        )
-        if Rank.UNTRIED in groups or Rank.ONLY_TRY in groups or looked_at >= horizon:
+    def next_probe_at(self) -> float:
+        streak, ranks = self.streak, self._groups.keys()
+        looked_at, horizon = streak.looked_at, streak.horizon
+        age = max(0, looked_at - streak.began) if streak.requests > 1 or streak.opening else 0
+        gap = math.sqrt(PROBE_COST * age / len(self))
+        if ranks & {Rank.UNTRIED, Rank.ONLY_TRY} or looked_at >= horizon:
             gap = min(gap, LONGEST_GAP)
         at = looked_at + gap * (1 - GAP_JITTER * self._draw)
         if looked_at >= horizon:
             return at
-        return horizon if all(each in _NOT_YET for each in groups) else min(at, horizon)
+        return horizon if ranks <= {Rank.EARLY, Rank.LAST_EARLY} else min(at, horizon)
 
     def choose_probe(self) -> Visit:
         """Retries and new requests take turns, since either may be what would get through."""

@@ -5,13 +5,12 @@ of answers would show an outage in mere flakiness, and hide the start of a real 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from proxy.policy.breaker.latency import MEMORY, Peak, slow_after
-from proxy.policy.breaker.marks import ENDPOINT, ROUTE, Mark, Marks, Profile
-from proxy.policy.breaker.visit import Ending, Sent, Visit
+from proxy.policy.breaker.latency import MEMORY, Peak, UsualLatency, slow_after
+from proxy.policy.breaker.marks import ENDPOINT, REPEATS, ROUTE, Mark, Marks, Profile, common_path
+from proxy.policy.breaker.visit import Ending, Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
 
 # The streaks of one route. Each id in a failed request starts one, so they need a bound.
@@ -22,101 +21,194 @@ SAMPLES = 32
 MIXED_FACTOR = 3
 
 
-class Failed(NamedTuple):
-    marks: Marks
-    path: str
-    ending: Ending
-    patience: float  # how long it was given, if it ended for lack of an answer
-
-
 @dataclass(slots=True, eq=False)
 class Opening:
     """One fault, as people are told of it. It usually opens the streaks of several marks."""
 
-    prefix: str
+    prefix: str | None  # None if the upstream accepts no connection
     streaks: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Streak:
+    """Only `Streaks` changes one."""
+
     mark: Mark
+    max_wait: float
     began: float  # when its first failure was sent
     noticed: float  # when that failed
-    looked_at: float  # when a request with its mark was last sent
+    looked_at: float = 0  # when a request with its mark was last sent
+    failed_at: float = 0  # when its latest failure was sent
     touched: float = 0
     requests: int = 0  # different ones, however they failed
     length: int = 0  # those of them that count towards opening
     long_enough_at: float = FOREVER  # when the failure that made it so was sent
-    held_since: float = FOREVER  # when a caller first waited for it to end
+    horizon: float = FOREVER
     opening: Opening | None = None
     failures: list[Failed] = field(default_factory=list)
     _profile: Profile | None = None
 
     @property
     def profile(self) -> Profile:
-        if self._profile is None:
-            self._profile = Profile([each.marks for each in self.failures])
+        self._profile = self._profile or Profile([each.marks for each in self.failures])
         return self._profile
+
+    @property
+    def cause(self) -> Failed:
+        """A typical failure. Of callers that left, it is the least patient."""
+        left = [each for each in self.failures if each.left]
+        if 2 * len(left) > len(self.failures):
+            return min(left, key=lambda each: each.waited)
+        return next(each for each in reversed(self.failures) if not each.left)
 
     def add(self, failed: Failed) -> None:
         self.requests += 1
         self.length += failed.ending is not Ending.DECLINED
-        self.failures.append(failed)
-        del self.failures[:-SAMPLES]
-        self._profile = None
+        self.failures, self._profile = [*self.failures[1 - SAMPLES :], failed], None
 
 
 class Streaks:
-    def __init__(self, failures: int) -> None:
-        self._failures = failures
-        self.table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
+    def __init__(self, failures: int, max_wait: float, usual: UsualLatency) -> None:
+        self.openings = self.open_now = 0
+        self._failures, self._max_wait, self._usual = failures, max_wait, usual
+        self._table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
         self._longest_runs: OrderedDict[Mark, Peak] = OrderedDict()
         self._slowest_failure = Peak()
         self._pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
+        self._news: list[tuple[Opening, bool]] = []
 
-    def of(self, marks: Marks) -> list[Streak]:
-        return list(filter(None, map(self.table.get, marks.items())))
+    def __bool__(self) -> bool:
+        return bool(self._table or self.open_now)
 
     def open_for(self, visit: Visit) -> Streak | None:
-        return _oldest_like(visit, [each for each in self.of(visit.marks) if each.opening])
+        streaks = self._of(visit.marks) if self.open_now else []
+        return _oldest_like(visit, [each for each in streaks if each.opening])
 
     def unbroken_for(self, visit: Visit) -> Streak | None:
         """One that holds the request's last failure, and is not about this request alone."""
-        unbroken = [
-            each
-            for each in self.of(visit.marks)
-            if each.began <= visit.last_failed
-            and (each.requests > 1 or each.mark[0] in (ROUTE, ENDPOINT))
-        ]
-        return _oldest_like(visit, unbroken)
+        streaks = self._of(visit.marks) if visit.last_failed > -FOREVER else []
+        general = (x for x in streaks if x.requests >= REPEATS or x.mark[0] in (ROUTE, ENDPOINT))
+        return _oldest_like(visit, [each for each in general if each.began <= visit.last_failed])
 
-    def touch(self, streak: Streak, now: float) -> None:
-        streak.touched = now
-        self.table.move_to_end(streak.mark)
+    def hold(self, visit: Visit, now: float) -> None:
+        visit.troubled(now)
+        for streak in self._of(visit.marks):
+            if streak.horizon == FOREVER:
+                streak.horizon = max(streak.noticed, visit.troubled_since) + self._max_wait
+
+    def look(self, marks: Marks, now: float, in_use: Container[Streak]) -> None:
+        for streak in self._of(marks):
+            if now - streak.touched > self._max_wait and streak not in in_use:
+                streak.horizon = FOREVER  # it may have ended unseen, and this be another fault
+            self._touch(streak, now, now)
 
     def sent(self, marks: Marks, attempt: Sent) -> None:
         self._pending[attempt] = marks
 
     def failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         """Gives the streaks that this belongs to."""
-        self._slowest_failure.add(now - sent, now)
+        self._slowest_failure.add(0 if failed.left else now - sent, now)
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
-        marks = [(ROUTE, 0)] if failed.ending is Ending.ABANDONED else visit.marks.items()
-        streaks = []
-        for mark in marks:
-            streak = self.table.get(mark) or self.table.setdefault(
-                mark, Streak(mark, sent, now, sent)
-            )
-            self.touch(streak, now)
-            streak.looked_at = max(streak.looked_at, sent)
+        marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
+        streaks = [self._table.get(x) or Streak(x, self._max_wait, sent, now) for x in marks]
+        for streak in streaks:
+            self._touch(self._table.setdefault(streak.mark, streak), sent, now)
+            streak.failed_at = max(streak.failed_at, sent)
             if visit.last_failed < streak.began or not streak.requests:
                 streak.add(failed)
             if streak.long_enough_at == FOREVER and self._long_enough(streak, now):
                 streak.long_enough_at = sent
-            streaks.append(streak)
+        visit.failed(sent)
+        if ripe := list(filter(self._should_open, streaks)):
+            known = self.open_for(visit)
+            paths = (each.path for each in ripe[0].failures)
+            opening = (known and known.opening) or Opening(common_path(paths))
+            for streak in ripe:
+                streak.opening = opening
+                self._count(opening, 1)
         return streaks
 
-    def should_open(self, streak: Streak) -> bool:
+    def succeeded(self, marks: Marks, sent: float, now: float, answered: bool) -> list[Streak]:
+        """Gives the streaks that this ends."""
+        ended = [
+            self._drop(x)
+            for x in self._of(marks)
+            if sent >= x.began and (answered or not x.cause.left)
+        ]
+        for streak in ended:
+            # An opening that was over within one answer's time was a full upstream, not a dead one.
+            outage = streak.opening and sent - streak.began > (self._usual.value or FOREVER)
+            if not outage and MIXED_FACTOR * streak.length > self._failures:
+                self._longest_runs.setdefault(streak.mark, Peak()).add(streak.length, now)
+                self._longest_runs.move_to_end(streak.mark)
+                if len(self._longest_runs) > MOST_STREAKS:
+                    self._longest_runs.popitem(last=False)
+        return ended
+
+    def outlasted(self, now: float) -> list[Streak]:
+        """An attempt still unanswered long after a failure would have come counts as a success."""
+        ended = []
+        while attempt := next(iter(self._pending), None):
+            if attempt.ended_at is None and now < self.next_outlasts_at(now):
+                break
+            marks = self._pending.pop(attempt)
+            if attempt.ended_at is None and attempt.written_at is not None:
+                ended += self.succeeded(marks, attempt.started_at, now, answered=False)
+        return ended
+
+    def next_outlasts_at(self, now: float) -> float:
+        first = next(iter(self._pending), None)
+        since = (first.written_at or first.started_at) if first else FOREVER
+        return since + slow_after(self._slowest_failure.get(now))
+
+    def expired(self, now: float, in_use: Container[Streak]) -> list[Streak]:
+        ended = []
+        for _ in range(len(self._table)):
+            if now < self.next_expires_at and len(self._table) <= MOST_STREAKS:
+                break
+            if (streak := next(iter(self._table.values()))) in in_use:
+                self._touch(streak, streak.looked_at, now)
+            else:
+                ended.append(self._drop(streak))
+        return ended
+
+    @property
+    def next_expires_at(self) -> float:
+        return next(iter(self._table.values())).touched + MEMORY if self._table else FOREVER
+
+    def announce(self, opening: Opening, opened: bool) -> None:
+        self.openings += opened
+        self.open_now += 1 if opened else -1
+        self._news.append((opening, opened))
+
+    def take_news(self) -> list[tuple[Opening, bool]]:
+        news, self._news = self._news, []
+        return news
+
+    def _of(self, marks: Marks) -> list[Streak]:
+        return list(filter(None, map(self._table.get, marks.items())))
+
+    def _touch(self, streak: Streak, sent: float, now: float) -> None:
+        streak.looked_at, streak.touched = max(streak.looked_at, sent), now
+        self._table.move_to_end(streak.mark)
+
+    def _drop(self, streak: Streak) -> Streak:
+        if streak.opening:
+            self._count(streak.opening, -1)
+        return self._table.pop(streak.mark)
+
+    def _count(self, opening: Opening, change: int) -> None:
+        if not (opening.streaks and opening.streaks + change):
+            self.announce(opening, opened=change > 0)
+        opening.streaks += change
+
+    def _long_enough(self, streak: Streak, now: float) -> bool:
+        longest = self._longest_runs.get(streak.mark)
+        return streak.length >= max(
+            self._failures, MIXED_FACTOR * longest.get(now) if longest else 0
+        )
+
+    def _should_open(self, streak: Streak) -> bool:
         """Not while an attempt that was sent among its failures may yet succeed."""
         if streak.opening or streak.long_enough_at == FOREVER:
             return False
@@ -128,65 +220,11 @@ class Streaks:
                 return False
         return True
 
-    def succeeded(self, marks: Marks, sent: float, now: float) -> list[Streak]:
-        """Gives the streaks that this ends."""
-        ended = [each for each in self.of(marks) if sent >= each.began]
-        for streak in ended:
-            del self.table[streak.mark]
-            if streak.opening is None and MIXED_FACTOR * streak.length > self._failures:
-                self._longest_runs.setdefault(streak.mark, Peak()).add(streak.length, now)
-                self._longest_runs.move_to_end(streak.mark)
-                if len(self._longest_runs) > MOST_STREAKS:
-                    self._longest_runs.popitem(last=False)
-        return ended
-
-    def outlasted(self, now: float) -> list[Streak]:
-        """An attempt that is unanswered long after a failure would have come counts as a success."""
-        ended = []
-        while self._pending:
-            attempt = next(iter(self._pending))
-            if attempt.ended_at is None and now < self.next_outlasts_at(now):
-                break
-            marks = self._pending.pop(attempt)
-            if attempt.ended_at is None and attempt.written_at is not None:
-                ended += self.succeeded(marks, attempt.started_at, now)
-        return ended
-
-    def next_outlasts_at(self, now: float) -> float:
-        for attempt in self._pending:
-            since = attempt.written_at or attempt.started_at
-            return since + slow_after(self._slowest_failure.get(now))
-        return FOREVER
-
-    def expired(self, now: float, in_use: Callable[[Streak], bool]) -> list[Streak]:
-        ended = []
-        for _ in range(len(self.table)):
-            if now < self.next_expires_at and len(self.table) <= MOST_STREAKS:
-                break
-            if in_use(streak := next(iter(self.table.values()))):
-                self.touch(streak, now)
-            else:
-                ended.append(self.table.pop(streak.mark))
-        return ended
-
-    @property
-    def next_expires_at(self) -> float:
-        for streak in self.table.values():
-            return streak.touched + MEMORY
-        return FOREVER
-
-    def _long_enough(self, streak: Streak, now: float) -> bool:
-        if streak.length < self._failures:
-            return False
-        longest = self._longest_runs.get(streak.mark)
-        return longest is None or streak.length >= MIXED_FACTOR * longest.get(now)
-
 
 def _oldest_like(visit: Visit, streaks: list[Streak]) -> Streak | None:
     """The mark that has gone longest without a success is the likeliest to be the fault's."""
     for streak in sorted(streaks, key=lambda each: each.began):
-        if streak.failures[-1].marks is visit.marks and streak.requests == 1:
-            return streak
-        if streak.profile.fits(visit.marks):
+        is_own = streak.requests == 1 and streak.failures[0].marks is visit.marks
+        if is_own or streak.profile.fits(visit.marks):
             return streak
     return None

@@ -1,19 +1,11 @@
 """What the breaker and the engine tell each other about a request and its attempts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from proxy.policy.breaker.marks import Marks
 from proxy.policy.durations import FOREVER
-
-
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """Lets one attempt past the breaker."""
-
-    probe: bool
-    level: int = 0  # attempts in flight under the limit, with this one; 0 once it is not counted
 
 
 @dataclass(slots=True, eq=False)
@@ -27,19 +19,25 @@ class Visit:
     max_retries: int
     repeatable: bool
     stretch: bool
-    waits_for_address: bool
 
-    # The breaker's own notes.
-    retry: int = field(default=0, init=False)  # which one it has asked to send
-    draw: float = field(default=0, init=False)
-    asked_at: float = field(default=0, init=False)
-    ticket: Ticket | None = field(default=None, init=False)
-    troubled_since: float = field(default=FOREVER, init=False)  # it first failed or was held
-    last_failed: float = field(default=-FOREVER, init=False)  # when that attempt was sent
+    retry: int = 0  # which one it has asked to send
+    draw: float = 0  # for jitter
+    asked_at: float = 0
+    probe: bool = False
+    troubled_since: float = FOREVER  # when it first failed, or was held
+    last_failed: float = -FOREVER  # when that attempt was sent
 
-    @property
-    def was_troubled(self) -> bool:
-        return self.troubled_since < FOREVER
+    def asks(self, retry: int, draw: float, now: float) -> None:
+        self.retry, self.draw, self.asked_at = retry, draw, now
+
+    def goes(self, probe: bool) -> None:
+        self.probe = probe
+
+    def troubled(self, now: float) -> None:
+        self.troubled_since = min(self.troubled_since, now)
+
+    def failed(self, sent: float) -> None:
+        self.last_failed = sent
 
 
 class Sent(Protocol):
@@ -57,6 +55,21 @@ class Ending(Enum):
     TIMED_OUT = auto()
     ABANDONED = auto()  # its caller stopped waiting
     NO_NEWS = auto()  # it says nothing about the upstream's answers, as when it could not connect
+
+
+class Failed(NamedTuple):
+    marks: Marks
+    path: str
+    ending: Ending
+    waited: float
+
+    @property
+    def left(self) -> bool:
+        return self.ending is Ending.ABANDONED
+
+    @property
+    def unanswered(self) -> bool:
+        return self.left or self.ending is Ending.TIMED_OUT
 
 
 class Outlook(NamedTuple):

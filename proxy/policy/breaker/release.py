@@ -1,0 +1,89 @@
+"""The backlog, and how many attempts may be in flight while it is let through.
+
+The limit grows with each prompt answer. An upstream objects in one of two ways: it queues, so its
+answers slow down and the limit shrinks by steps, or it fails, and the limit is cut.
+"""
+
+from collections import OrderedDict
+
+from proxy.policy.breaker.latency import MEMORY, UsualLatency, slow_after
+from proxy.policy.breaker.visit import Failed, Visit
+from proxy.policy.durations import FOREVER
+
+# As TCP's first window: enough to grow from, and little for any server.
+FIRST_SIZE = 10
+# A failure cuts the limit to this share of what was in flight. The rest is for new callers.
+CUT = 0.75
+# What a slow answer takes off the limit, and what a whole round of answers adds after a cut.
+STEP = 0.5
+# After timeouts, answers may take this share of the timeout. Less would idle the upstream.
+AIM = 1 / 3
+
+
+class Release:
+    def __init__(self, usual: UsualLatency) -> None:
+        self.backlog: OrderedDict[Visit, None] = OrderedDict()
+        self._usual = usual
+        self._levels: dict[Visit, int] = {}  # how many were in flight as each went, with it
+        self.begin(None, -FOREVER)
+        self.active = False
+
+    def begin(self, last: Failed | None, now: float) -> None:
+        self.active, self.overloaded = True, False
+        self.cause = last if last and last.unanswered else None
+        self._size: float = FIRST_SIZE
+        self._moved_at = now  # when it last let a held caller through
+        self._floor = self._usual.value or 0
+        self._quickest = FOREVER
+        self._wall = FOREVER  # the fewest in flight at which an attempt has failed
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the backlog has taken the room that a new caller would have had."""
+        return bool(self.backlog) and len(self._levels) + 1 >= self._wall
+
+    @property
+    def ends_at(self) -> float:
+        return self._moved_at + MEMORY if self.active and not self.backlog else FOREVER
+
+    def next_out(self, now: float) -> Visit | None:
+        """After timeouts the newest goes first, as the oldest are about to give up."""
+        if now >= self.ends_at:
+            self.active, self.overloaded, self.cause = False, False, None
+        if not self.backlog or len(self._levels) + 1 > self._size:
+            return None
+        self._moved_at = now
+        return next(reversed(self.backlog) if self.cause else iter(self.backlog))
+
+    def count(self, visit: Visit) -> None:
+        if self.active:
+            self._levels[visit] = len(self._levels) + 1
+
+    def uncount(self, visit: Visit) -> int:
+        return self._levels.pop(visit, 0)
+
+    def answered(self, visit: Visit, latency: float) -> None:
+        if not (level := self.uncount(visit)):
+            return
+        if level <= FIRST_SIZE:
+            self._quickest = min(self._quickest, latency)
+        usual = max(self._floor, self._quickest if self._quickest < FOREVER else 0)
+        aim = max(slow_after(usual), AIM * self.cause.waited if self.cause else 0)
+        fitting = level * aim / latency if latency else FOREVER  # by Little's law
+        if level >= self._wall:  # so that failure was not for the load
+            self._wall = FOREVER
+        self._size = max(self._size, min(level, fitting, CUT * self._wall))
+        if self._size > fitting and latency > aim:
+            self._size = max(1, self._size - STEP)
+        elif self.backlog and self._size < fitting:
+            self._size += 1 if self._wall == FOREVER else STEP / self._size
+        slow = latency > slow_after(usual)
+        self.overloaded = bool(self.cause and (slow or (self.overloaded and self.backlog)))
+
+    def failed(self, visit: Visit, failed: Failed) -> None:
+        if not (level := self.uncount(visit)):
+            return
+        if failed.unanswered and not (self.cause and self.cause.waited < failed.waited):
+            self.cause = failed
+        self._wall = min(self._wall, level)
+        self._size = max(1, min(self._size, CUT * level))
