@@ -77,7 +77,7 @@ class World:
     async def post(self, route="default", body=b"{}"):
         request = make_request("POST", f"/{route}", {"Content-Length": str(len(body))})
         request.body = Body.of(body, self.routes[route].quotas)
-        exchange = self.dispatcher.opener(self.routes[route])(request)
+        exchange = self.dispatcher.opener(self.routes[route])(self.routes[route], request)
         response = await exchange.run()
         exchange.close()
         return json.loads(response.body)["id"]

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import Breaker, Limits, RateLimit, Retry, Timeout
-from tests.engine.rig import HANG, Reply, Rig, down_until, now, script, until, virtual
+from tests.engine.rig import HANG, STEADY, Reply, Rig, down_until, now, script, until, virtual
 
 
 def half_posts(number):
@@ -105,8 +105,8 @@ async def test_probing_costs_no_caller_its_last_retry_in_a_blip_under_max_wait()
 @virtual
 async def test_a_probe_that_outlasts_the_failures_and_then_fails_reopens_it():
     rig = Rig(lambda attempt: Reply(503, after=0.001 if now() < 2 else 0.2))
-    calls = asyncio.create_task(rig.traffic(rate=20, seconds=3))
-    await until(2.5)
+    calls = asyncio.create_task(rig.traffic(rate=20, seconds=5))
+    await until(4.5)
     assert (rig.breaker.machine.streaks.openings, rig.breaker.state) == (2, "open")
     await calls
 
@@ -145,7 +145,7 @@ async def test_a_probe_that_outlasts_the_failures_closes_it():
 
 
 @pytest.mark.parametrize(
-    ("failures", "rate", "seconds"), [(1, 100, 3), (2, 50, 3), (3, 5000, 0.005)]
+    ("failures", "rate", "seconds"), [(1, 100, 3), (2, 50, 3), (3, 20, 10), (3, 5000, 0.005)]
 )
 @virtual
 async def test_an_upstream_that_fails_each_request_at_first_is_not_taken_for_down(
@@ -173,8 +173,7 @@ async def test_a_sound_path_gets_out_when_several_broken_ones_have_opened_the_ro
     broken = asyncio.create_task(rig.traffic(100, 3, lambda n: {"path": f"/p{n % 7}/{n}"}))
     await until(1)
     call = await rig.call(path="/sound")
-    assert call.status == 200
-    assert 0 < call.record.held < 0.3
+    assert (call.status, call.record.held) == (200, 0)
     await broken
 
 
@@ -283,7 +282,8 @@ async def test_posts_on_a_path_that_failed_later_probe_for_themselves():
 @pytest.mark.parametrize(("retries", "callers"), [(1, 10), (3, 30)])
 @virtual
 async def test_a_last_retry_probes_when_nobody_else_can(retries, callers):
-    rig = Rig(lambda x: 503 if x.retry < retries else 200, retry=Retry(max_retries=retries))
+    retry = Retry(max_retries=retries)
+    rig = Rig(lambda x: 503 if x.retry < retries else 200, retry=retry, backoff=STEADY)
     calls = await asyncio.gather(*(rig.call() for _ in range(callers)))
     assert not failed(calls)
     assert now() < 3

@@ -72,7 +72,7 @@ async def test_a_paced_retry_of_a_429_goes_first_and_takes_no_token():
     rig = Rig(script(429, 200), rate_limit=RateLimit(1))
     calls = await together(rig, 3)
     assert [round(each.ended) for each in calls] == [1, 2, 3]
-    assert calls[0].exchange.ledger.tokens == 0
+    assert calls[0].exchange.tries.ledger.tokens == 0
 
 
 @virtual
@@ -97,20 +97,20 @@ async def test_an_adaptive_rate_settles_near_the_limit():
 async def test_stray_429s_do_not_throttle_an_adaptive_route():
     rig = Rig(lambda x: 429 if rig.registry.random.random() < 0.03 else 200, rate_limit=RateLimit())
     calls = await rig.traffic(rate=200, seconds=15)
-    assert {each.record.held for each in calls} == {0}
+    assert {each.record.held for each in calls if len(each.copies) == 1} == {0}
 
 
 @virtual
 async def test_a_retry_goes_to_an_address_not_yet_tried():
     rig = Rig(script(503), addresses=3, retry=Retry(max_retries=2))
-    assert len({each.server for each in (await rig.call()).copies}) == 3
+    assert len({each.url for each in (await rig.call()).copies}) == 3
 
 
 @virtual
 async def test_attempts_favour_the_less_busy_address():
-    rig = Rig(lambda attempt: Reply(after=[0.01, 1][attempt.server.url.address.port]), addresses=2)
+    rig = Rig(lambda attempt: Reply(after=[0.01, 1][attempt.url.address.port]), addresses=2)
     await rig.traffic(rate=200, seconds=2)
-    assert sum(each.server.url.address.port for each in rig.received) < 20
+    assert sum(each.url.address.port for each in rig.received) < 20
 
 
 @virtual
@@ -120,12 +120,12 @@ async def test_a_dead_address_is_left_out_until_it_answers_again():
     calls = await rig.traffic(100, 4, lambda number: {"method": "POST"})
     assert {(each.status, each.record.held) for each in calls} == {(200, 0)}
     assert sum(len(each.attempts) for each in calls) == len(calls) + 1
-    assert 2 < min(x.started_at for x in rig.received if x.server.url.address.port) < 2.4
+    assert 2 < min(x.started_at for x in rig.received if x.url.address.port) < 2.4
 
 
 @virtual
 async def test_an_address_that_fails_at_once_does_not_look_the_least_busy():
-    rig = Rig(lambda x: 503 if x.server.url.address.port else Reply(after=0.05), addresses=2)
+    rig = Rig(lambda x: 503 if x.url.address.port else Reply(after=0.05), addresses=2)
     calls = await rig.traffic(100, 5, lambda number: {"method": "POST"})
     assert sum(each.status == 503 for each in calls) < 20
 

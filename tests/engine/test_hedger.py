@@ -49,14 +49,14 @@ async def test_hedges_count_towards_max_retries():
 async def test_hedging_stops_where_it_never_wins():
     rig = Rig(script(Reply(after=1)), hedge=SOON)
     calls = [await rig.call() for _ in range(60)]
-    assert [each.exchange.hedges for each in calls] == [1] * 20 + [0] * 40
+    assert [sum(x.hedge for x in each.attempts) for each in calls] == [1] * 20 + [0] * 40
 
 
 @virtual
 async def test_a_percentile_follows_the_routes_own_latency():
     rig = Rig(lambda attempt: Reply(after=1 if len(rig.received) == 41 else 0.02), hedge=Hedge())
     calls = [await rig.call() for _ in range(41)]
-    assert [each.exchange.hedges for each in calls] == [0] * 40 + [1]
+    assert [sum(x.hedge for x in each.attempts) for each in calls] == [0] * 40 + [1]
     assert calls[-1].ended - calls[-1].began == pytest.approx(0.041)
 
 

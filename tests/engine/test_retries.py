@@ -22,7 +22,7 @@ TRUST = Retry(idempotency_key="trust")
 
 @virtual
 async def test_waits_double_up_to_the_cap():
-    backoff = Backoff(base=1, factor=2, max=30, jitter="none")
+    backoff = Backoff(base=1, factor=2, max=30, jitter="none", stretch=False)
     rig = Rig(script(Reply(503, after=0)), retry=Retry(max_retries=7), backoff=backoff)
     call = await rig.call()
     assert [b - a for a, b in pairwise(rig.times)] == [1, 2, 4, 8, 16, 30, 30]
@@ -40,7 +40,7 @@ async def test_a_request_that_just_works_is_not_marked():
 
 @virtual
 async def test_each_retry_says_which_it_is():
-    rig = Rig(script(503, Fault.RESET, 200))
+    rig = Rig(script(503, Fault.RESET, 200), backoff=STEADY)
     assert (await rig.call()).says == "retry-proxy; retries=2"
     numbers = [dict(each.fields).get(b"Retry-Attempt") for each in rig.received]
     assert numbers == [None, b"1", b"2"]

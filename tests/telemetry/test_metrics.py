@@ -41,7 +41,7 @@ async def test_a_caller_held_through_a_restart_is_saved_without_a_retry(upstream
     await backend.stop()
     seen = await watched(backend)
     answer = asyncio.create_task(ask(seen.port, "POST"))
-    await eventually(lambda: seen.service.runtime.routes["default"].gate.breaker.circuits)
+    await eventually(lambda: seen.service.runtime.routes["default"].gate.breaker.waiting)
     assert await seen.by("retry_breaker_state", "state") == {"open": 1}
     assert await seen.by("retry_waiting_requests", "line") == {"breaker": 1}
     assert await seen.total("retry_upstream_up") == 0

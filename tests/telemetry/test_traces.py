@@ -3,6 +3,7 @@ import sys
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from proxy.engine.exchange import Exchange
 from proxy.lab.model import make_request
 from proxy.telemetry.tracing import tracer_for
 from tests.support.sockets import ask
@@ -67,8 +68,8 @@ async def test_a_request_that_the_caller_did_not_sample_is_not_exported(upstream
 
 async def test_another_stamp_is_kept_and_handed_back(upstream, proxy, collector):
     backend, request = await upstream(), make_request("GET", "/")
-    request.stamp = sign = lambda attempt: [(b"Signature", b"s")]
-    exchange = (await proxy(backend)).runtime.routes["default"].open(request)
+    request.stamp = sign = lambda: [(b"Signature", b"s")]
+    exchange = Exchange((await proxy(backend)).runtime.routes["default"], request)
     await exchange.run()
     exchange.close()
     assert backend.requests[0].header("signature") == "s"

@@ -113,7 +113,7 @@ class Breaker:
             # One that has just stopped waiting frees its pass all the same.
             self._held[visit].grant(Pass(partial(self._give_back, visit)))
             self._held[visit].wake(None if may_go else Stop.BREAKER)
-        if (at := self.machine.next_at(now)) < self._wakes_at:
+        if (at := self.machine.next_at) < self._wakes_at:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer = self._loop.call_later(max(TICK, at - now), self._on_timer)

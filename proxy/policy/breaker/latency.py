@@ -16,22 +16,6 @@ def slow_after(usual: float) -> float:
     return SLOW_FACTOR * usual + SLOW_MARGIN
 
 
-class Peak:
-    """The highest value of late."""
-
-    __slots__ = ("_at", "_value")
-
-    def __init__(self) -> None:
-        self._value, self._at = 0.0, -FOREVER
-
-    def get(self, now: float) -> float:
-        return self._value if now - self._at < MEMORY else 0
-
-    def add(self, value: float, now: float) -> None:
-        if value >= self.get(now):
-            self._value, self._at = value, now
-
-
 class UsualLatency:
     """How long answers take when nothing is wrong. It falls at once, and rises slowly."""
 

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from itertools import islice
 
 from proxy.policy.backoff import stretched
+from proxy.policy.breaker.marks import REPEATS
 from proxy.policy.breaker.streaks import SAMPLES, Streak
 from proxy.policy.breaker.visit import Visit
 from proxy.policy.durations import FOREVER
@@ -24,12 +25,14 @@ GAP_JITTER = 0.2
 class Rank(Enum):
     """How good a probe a caller is, the best first."""
 
-    DUE = auto()  # a retry whose time has come, and not its last
+    RETRY = auto()  # and not its last
     UNTRIED = auto()  # it can be retried if it fails
-    EARLY = auto()  # a retry ahead of its time, and not its last
     ONLY_TRY = auto()  # from here on, a failed probe is a failed caller
-    LAST_DUE = auto()
-    LAST_EARLY = auto()
+    LAST_RETRY = auto()
+    EARLY = auto()  # a stretched retry whose time has not come
+
+
+_NEW = {Rank.UNTRIED, Rank.ONLY_TRY}
 
 
 class Line:
@@ -37,7 +40,6 @@ class Line:
         self.streak = streak
         self._groups: dict[Rank, OrderedDict[Visit, None]] = {}
         self._ranks: dict[Visit, Rank] = {}
-        self._untried_next = False
         self._draw = 0.0
 
     def __len__(self) -> int:
@@ -46,20 +48,20 @@ class Line:
     def __iter__(self) -> Iterator[Visit]:
         return iter(self._ranks)
 
-    def add(self, visit: Visit, now: float, overdue: bool) -> float:
+    def add(self, visit: Visit, now: float) -> float:
         """Gives the time at which its retry comes due, and it is to be added again."""
         if visit in self._ranks:
             self.remove(visit)
-        due, horizon, since = now, self.streak.horizon, visit.troubled_since
-        if visit.retry and visit.stretch and not overdue:
-            span, total = min(self.streak.max_wait, horizon - since), visit.deadline - since
+        streak, since, due = self.streak, visit.troubled_since, now
+        is_last = visit.retry == visit.max_retries
+        # A crowd has retries to spare for probes. A lone caller must make its own last.
+        if visit.retry and visit.stretch and (is_last or streak.requests < REPEATS):
+            span, total = min(streak.max_wait, streak.horizon - since), visit.deadline - since
             due = since + stretched(visit.retry, visit.max_retries, visit.draw, span, total)
-        if not visit.retry:
-            rank = Rank.UNTRIED if visit.repeatable or now >= horizon else Rank.ONLY_TRY
-        elif visit.retry < visit.max_retries:
-            rank = Rank.EARLY if now < due else Rank.DUE
+        if visit.retry:
+            rank = Rank.EARLY if now < due else Rank.LAST_RETRY if is_last else Rank.RETRY
         else:
-            rank = Rank.LAST_EARLY if now < due else Rank.LAST_DUE
+            rank = Rank.UNTRIED if visit.repeatable or now >= streak.horizon else Rank.ONLY_TRY
         self._ranks[visit] = rank
         self._groups.setdefault(rank, OrderedDict())[visit] = None
         return due if now < due else FOREVER
@@ -75,22 +77,20 @@ class Line:
         looked_at, horizon = streak.looked_at, streak.horizon
         age = max(0, looked_at - streak.began) if streak.requests > 1 or streak.opening else 0
         gap = math.sqrt(PROBE_COST * age / len(self))
-        if ranks & {Rank.UNTRIED, Rank.ONLY_TRY} or looked_at >= horizon:
+        if ranks & _NEW or looked_at >= horizon:
             gap = min(gap, LONGEST_GAP)
         at = looked_at + gap * (1 - GAP_JITTER * self._draw)
         if looked_at >= horizon:
             return at
-        return horizon if ranks <= {Rank.EARLY, Rank.LAST_EARLY} else min(at, horizon)
+        return horizon if ranks == {Rank.EARLY} else min(at, horizon)
 
     def choose_probe(self) -> Visit:
-        """Retries and new requests take turns, since either may be what would get through."""
         rank = next(each for each in Rank if each in self._groups)
-        if self._untried_next and Rank.UNTRIED in self._groups:
-            rank = Rank.UNTRIED
-        self._untried_next = rank is not Rank.UNTRIED
+        if Rank.LAST_RETRY in self._groups and not self._groups.keys() & _NEW:
+            rank = Rank.LAST_RETRY  # it is due, and nobody is coming who could go in its place
         group, profile = self._groups[rank], self.streak.profile
-        if rank is Rank.DUE:  # some upstreams fail each request at first
-            probe = max(islice(group, SAMPLES), key=lambda each: each.retry)
+        if rank is Rank.RETRY:  # some upstreams fail each request at first
+            probe = max(islice(reversed(group), SAMPLES), key=lambda each: each.retry)
         else:  # a sound tenant may be hidden among broken ones
             newest = islice(reversed(group), SAMPLES)
             probe = min(newest, key=lambda each: profile.resemblance(each.marks))

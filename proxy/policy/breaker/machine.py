@@ -58,7 +58,7 @@ class Machine:
         self.watching = False  # if not, it needs only `usual` to be told of answers
         self.usual = UsualLatency()
         self.release = Release(self.usual)
-        self.streaks = Streaks(breaker.failures, breaker.max_wait, self.usual)
+        self.streaks = Streaks(breaker.failures, breaker.max_wait)
         self._max_wait = breaker.max_wait
         self._down_since = FOREVER
         self._lines: dict[Streak, Line] = {}
@@ -143,10 +143,11 @@ class Machine:
         verdicts, self._verdicts = self._verdicts, {}
         return Actions(verdicts, self.streaks.take_news())
 
-    def next_at(self, now: float) -> float:
+    @property
+    def next_at(self) -> float:
         at = min(self.streaks.next_expires_at, self.release.ends_at)
         if self._lines:
-            at = min(at, self.streaks.next_outlasts_at(now))
+            at = min(at, self.streaks.next_outlasts_at)
         return min(at, self._heap[0][0]) if self._due else at
 
     def _catch_up(self, now: float) -> None:
@@ -183,11 +184,11 @@ class Machine:
         for visit in visits:
             self._look_at(visit, now + REPLAY * (visit.asked_at - first))
 
-    def _hold(self, visit: Visit, streak: Streak, now: float, overdue: bool = False) -> None:
+    def _hold(self, visit: Visit, streak: Streak, now: float) -> None:
         self.streaks.hold(visit, now)
         line = self._lines.get(streak) or self._lines.setdefault(streak, Line(streak))
         self._line_of[visit] = line
-        due = line.add(visit, now, overdue)
+        due = line.add(visit, now)
         self._look_at(visit, min(due, self._waits_until(visit, streak.cause)))
         self._probe(line, now)
 
@@ -206,7 +207,7 @@ class Machine:
         elif now < (until := self._waits_until(visit, cause)):
             self._look_at(visit, until)
             if line:  # its retry has come due
-                line.add(visit, now, overdue=True)
+                line.add(visit, now)
                 self._probe(line, now)
         elif cause and cause.left:
             self._go(visit, now, probe=True)
@@ -227,7 +228,7 @@ class Machine:
             for visit in waiters:
                 self.leave(visit)
                 if other := self.streaks.open_for(visit):
-                    self._hold(visit, other, now, overdue=True)
+                    self._hold(visit, other, now)
                 elif self.release.cause or (streak.opening and visit.asked_at <= streak.failed_at):
                     self._queue(visit, now)
                 else:
@@ -236,7 +237,7 @@ class Machine:
 
     def _go(self, visit: Visit, now: float, probe: bool = False) -> None:
         visit.goes(probe)
-        self.streaks.look(visit.marks, now, self._lines)
+        self.streaks.look(visit, now, self._lines)
         self._decide(visit, True)
         if not probe:
             self.release.count(visit)

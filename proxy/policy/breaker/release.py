@@ -70,7 +70,7 @@ class Release:
         usual = max(self._floor, self._quickest if self._quickest < FOREVER else 0)
         aim = max(slow_after(usual), AIM * self.cause.waited if self.cause else 0)
         fitting = level * aim / latency if latency else FOREVER  # by Little's law
-        if level >= self._wall:  # so that failure was not for the load
+        if CUT * level >= self._wall:  # so that failure was not for the load
             self._wall = FOREVER
         self._size = max(self._size, min(level, fitting, CUT * self._wall))
         if self._size > fitting and latency > aim:

@@ -4,11 +4,12 @@
 of answers would show an outage in mere flakiness, and hide the start of a real one.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from proxy.policy.breaker.latency import MEMORY, Peak, UsualLatency, slow_after
+from proxy.policy.breaker.latency import MEMORY, slow_after
 from proxy.policy.breaker.marks import ENDPOINT, REPEATS, ROUTE, Mark, Marks, Profile, common_path
 from proxy.policy.breaker.visit import Ending, Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
@@ -19,6 +20,13 @@ MOST_STREAKS = 4096
 SAMPLES = 32
 # Where successes have ended runs of failures, an outage is a run this many times the longest.
 MIXED_FACTOR = 3
+
+
+class Runs(NamedTuple):
+    """How mixed a mark's results are. It is forgotten after `failures` successes in a row."""
+
+    longest: int = 0  # of failures
+    successes: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +50,6 @@ class Streak:
     touched: float = 0
     requests: int = 0  # different ones, however they failed
     length: int = 0  # those of them that count towards opening
-    long_enough_at: float = FOREVER  # when the failure that made it so was sent
     horizon: float = FOREVER
     opening: Opening | None = None
     failures: list[Failed] = field(default_factory=list)
@@ -68,12 +75,12 @@ class Streak:
 
 
 class Streaks:
-    def __init__(self, failures: int, max_wait: float, usual: UsualLatency) -> None:
+    def __init__(self, failures: int, max_wait: float) -> None:
         self.openings = self.open_now = 0
-        self._failures, self._max_wait, self._usual = failures, max_wait, usual
+        self._failures, self._max_wait = failures, max_wait
         self._table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
-        self._longest_runs: OrderedDict[Mark, Peak] = OrderedDict()
-        self._slowest_failure = Peak()
+        self._runs: dict[Mark, Runs] = {}
+        self._failure_times = deque([0.0], SAMPLES)
         self._pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
         self._news: list[tuple[Opening, bool]] = []
 
@@ -96,18 +103,18 @@ class Streaks:
             if streak.horizon == FOREVER:
                 streak.horizon = max(streak.noticed, visit.troubled_since) + self._max_wait
 
-    def look(self, marks: Marks, now: float, in_use: Container[Streak]) -> None:
-        for streak in self._of(marks):
+    def look(self, visit: Visit, now: float, in_use: Container[Streak]) -> None:
+        for streak in self._of(visit.marks):
             if now - streak.touched > self._max_wait and streak not in in_use:
                 streak.horizon = FOREVER  # it may have ended unseen, and this be another fault
-            self._touch(streak, now, now)
+            self._touch(streak, now, now, visit.probe)
 
     def sent(self, marks: Marks, attempt: Sent) -> None:
         self._pending[attempt] = marks
 
     def failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         """Gives the streaks that this belongs to."""
-        self._slowest_failure.add(0 if failed.left else now - sent, now)
+        self._failure_times.extend([] if failed.left else [failed.waited])
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
         marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
         streaks = [self._table.get(x) or Streak(x, self._max_wait, sent, now) for x in marks]
@@ -116,8 +123,6 @@ class Streaks:
             streak.failed_at = max(streak.failed_at, sent)
             if visit.last_failed < streak.began or not streak.requests:
                 streak.add(failed)
-            if streak.long_enough_at == FOREVER and self._long_enough(streak, now):
-                streak.long_enough_at = sent
         visit.failed(sent)
         if ripe := list(filter(self._should_open, streaks)):
             known = self.open_for(visit)
@@ -135,31 +140,31 @@ class Streaks:
             for x in self._of(marks)
             if sent >= x.began and (answered or not x.cause.left)
         ]
-        for streak in ended:
-            # An opening that was over within one answer's time was a full upstream, not a dead one.
-            outage = streak.opening and sent - streak.began > (self._usual.value or FOREVER)
-            if not outage and MIXED_FACTOR * streak.length > self._failures:
-                self._longest_runs.setdefault(streak.mark, Peak()).add(streak.length, now)
-                self._longest_runs.move_to_end(streak.mark)
-                if len(self._longest_runs) > MOST_STREAKS:
-                    self._longest_runs.popitem(last=False)
+        for mark, length in ((each.mark, min(each.length, SAMPLES)) for each in ended):
+            if mark in self._runs or MIXED_FACTOR * length > self._failures:
+                self._runs[mark] = Runs(max(length, self._runs.get(mark, Runs()).longest))
+        for mark in self._runs.keys() & marks.items() if answered else ():
+            longest, successes = self._runs.pop(mark)
+            if successes < self._failures and len(self._runs) < MOST_STREAKS:
+                self._runs[mark] = Runs(longest, successes + (mark not in self._table))
         return ended
 
     def outlasted(self, now: float) -> list[Streak]:
         """An attempt still unanswered long after a failure would have come counts as a success."""
         ended = []
         while attempt := next(iter(self._pending), None):
-            if attempt.ended_at is None and now < self.next_outlasts_at(now):
+            if attempt.ended_at is None and now < self.next_outlasts_at:
                 break
             marks = self._pending.pop(attempt)
             if attempt.ended_at is None and attempt.written_at is not None:
                 ended += self.succeeded(marks, attempt.started_at, now, answered=False)
         return ended
 
-    def next_outlasts_at(self, now: float) -> float:
+    @property
+    def next_outlasts_at(self) -> float:
         first = next(iter(self._pending), None)
         since = (first.written_at or first.started_at) if first else FOREVER
-        return since + slow_after(self._slowest_failure.get(now))
+        return since + slow_after(max(self._failure_times))
 
     def expired(self, now: float, in_use: Container[Streak]) -> list[Streak]:
         ended = []
@@ -188,8 +193,11 @@ class Streaks:
     def _of(self, marks: Marks) -> list[Streak]:
         return list(filter(None, map(self._table.get, marks.items())))
 
-    def _touch(self, streak: Streak, sent: float, now: float) -> None:
-        streak.looked_at, streak.touched = max(streak.looked_at, sent), now
+    def _touch(self, streak: Streak, sent: float, now: float, probe: bool = False) -> None:
+        # New requests stand in for probes only at first: some upstreams fail every first attempt.
+        if probe or streak.length < self._failures:
+            streak.looked_at = max(streak.looked_at, sent)
+        streak.touched = now
         self._table.move_to_end(streak.mark)
 
     def _drop(self, streak: Streak) -> Streak:
@@ -202,23 +210,9 @@ class Streaks:
             self.announce(opening, opened=change > 0)
         opening.streaks += change
 
-    def _long_enough(self, streak: Streak, now: float) -> bool:
-        longest = self._longest_runs.get(streak.mark)
-        return streak.length >= max(
-            self._failures, MIXED_FACTOR * longest.get(now) if longest else 0
-        )
-
     def _should_open(self, streak: Streak) -> bool:
-        """Not while an attempt that was sent among its failures may yet succeed."""
-        if streak.opening or streak.long_enough_at == FOREVER:
-            return False
-        for attempt, marks in self._pending.items():
-            if attempt.started_at >= streak.long_enough_at:
-                break
-            among = attempt.started_at >= streak.began and streak.mark in marks.items()
-            if among and attempt.ended_at is None:
-                return False
-        return True
+        longest = self._runs.get(streak.mark, Runs()).longest
+        return not streak.opening and streak.length >= max(self._failures, MIXED_FACTOR * longest)
 
 
 def _oldest_like(visit: Visit, streaks: list[Streak]) -> Streak | None:
