@@ -36,6 +36,18 @@ def pytest_runtest_call(item):
         installed_handler().sink.flush(5)
 
 
+@pytest.fixture(autouse=True)
+def hosts(monkeypatch):
+    """All the names that there are, so that no test asks a real resolver."""
+    known = {"localhost": ["::1", "127.0.0.1"]}
+
+    async def addresses_of(host):
+        return known.get(host, [])
+
+    monkeypatch.setattr("proxy.wire.net.names.addresses_of", addresses_of)
+    return known
+
+
 async def assert_nothing_is_left_over(service):
     commons, upstreams = service.registry, service.runtime.upstreams.values()
     await eventually(lambda: commons.quotas.disk.used == 0)  # a write may be under way

@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "The breaker of route {{ $labels.route }} is open"
 
+      - alert: RetryProxyAddressLeftOut
+        expr: max by (job, upstream, address) (avg_over_time(retry_upstream_left_out[2m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Upstream {{ $labels.upstream }} does without {{ $labels.address }}"
+
       - alert: RetryProxyBudgetSpent
         expr: sum by (job, route) (rate(retry_stops_total{reason="budget"}[2m])) > 0
         for: 5m

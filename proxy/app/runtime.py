@@ -11,6 +11,7 @@ from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
+from proxy.wire.net.names import SystemResolver, is_name
 from proxy.wire.net.tls import tls_context
 from proxy.wire.pool import Pool
 
@@ -45,6 +46,11 @@ class Runtime:
         self.fingerprints = {each.name: tls_fingerprint(each) for each in policy.upstreams}
         # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
         self._contexts: dict[bytes, SSLContext] = {}
+        # They outlive their upstreams, so that a reload does not lose a name's last answer.
+        self._resolvers = {
+            name: registry.keep((name, "resolver"), partial(SystemResolver, name))
+            for name in filter(is_name, (x.address for each in policy.upstreams for x in each.urls))
+        }
         self.upstreams: dict[str, Upstream] = {
             each.name: registry.keep(
                 (each, self.fingerprints[each.name]),
@@ -63,8 +69,11 @@ class Runtime:
         if any(url.secure for url in upstream.urls):
             files = self.fingerprints[upstream.name]
             context = self._contexts[files] = self._contexts.get(files) or _load_tls(upstream)
-        pools = [Pool(upstream, url, context, registry.quotas) for url in upstream.urls]
-        return Upstream(upstream, pools, registry.random)
+        pool_for = partial(Pool, upstream, context, registry.quotas)
+        resolvers = self._resolvers
+        live = Upstream(upstream, pool_for, registry.random, lambda x: resolvers.get(x.address))
+        registry.on_commit(live.start)
+        return live
 
 
 def _load_tls(upstream: settings.Upstream) -> SSLContext:

@@ -96,15 +96,23 @@ def _report(status: Document) -> Iterable[str]:
     if policy["needs_restart"]:
         yield f"A restart is needed for: {', '.join(policy['needs_restart'])}"
     for upstream in status["upstreams"]:
-        for each in (each for each in upstream["addresses"] if each["down"]):
-            yield _printable(
-                f"Upstream {upstream['name']}: {each['address']} is down ({each['down']})"
-            )
+        for trouble in _troubles(upstream):
+            yield _printable(f"Upstream {upstream['name']}: {trouble}")
     headings = "ROUTE REQUESTS SAVED FAILED RETRIES P50 P99 HELD BUDGET BREAKER"
     yield from _table(headings, map(_route_row, status["routes"]))
     if status["deliveries"]:
         headings = "DELIVERIES WAITING OLDEST DELIVERED DEAD"
         yield from _table(headings, map(_backlog_row, status["deliveries"]))
+
+
+def _troubles(upstream: Document) -> Iterable[str]:
+    yield from (f"lookups of {name} fail" for name in upstream["failing_lookups"])
+    for each in upstream["addresses"]:
+        if each["down"]:
+            yield f"{each['address']} is down ({each['down']})"
+        elif each["left_out"]:
+            why = each["last_failure"] if each["left_out"] == "failures" else each["left_out"]
+            yield f"{each['address']} is left out ({why})"
 
 
 def _route_row(route: Document) -> Sequence[object]:

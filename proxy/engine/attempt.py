@@ -1,4 +1,4 @@
-"""One try at the upstream, and the interface through which the engine sees upstreams."""
+"""One try at the upstream."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,31 +6,18 @@ from typing import Protocol
 
 from proxy.engine.gate.claim import Permit
 from proxy.engine.message import Request, Response
-from proxy.policy.outcome import Failure, Fault
-from proxy.policy.settings import Field, Timeout, Url
+from proxy.policy.outcome import Failure, Fault, blames_replica
+from proxy.policy.settings import Address, Field, Timeout, Url
 
 
-class Endpoint(Protocol):
-    """One upstream address."""
+class Target(Permit, Protocol):
+    """The replica that an attempt goes to."""
 
-    nearby: bool
+    url: Url
+    address: Address
 
     @property
-    def connections(self) -> tuple[int, int]:
-        """How many are open, and how many of those are idle."""
-
-    def send(self, attempt: "Attempt") -> None:
-        """Start the attempt and return; report on it later, through its methods.
-
-        Set `attempt.sent` with the first byte, call `written` after the last, and end with
-        `answer` or `fail`. Set `attempt.abort` for as long as there is something to stop.
-        """
-
-    async def probe(self) -> Fault | None:
-        """Open a connection and close it again. None means that it worked."""
-
-    def retire(self) -> None:
-        """Keep no more connections for reuse."""
+    def endpoint(self) -> object: ...
 
 
 class Deadline:
@@ -58,27 +45,56 @@ class Attempt:
         loop: asyncio.AbstractEventLoop,
         request: Request,
         timeout: Timeout,
-        url: Url,
+        target: Target,
         permits: tuple[Permit, ...],
         cautious: bool,
     ) -> None:
         self._loop = loop
         self.request = request
         self.timeout = timeout
-        self.url = url
+        self.target = target
         self._permits = permits
         self.started_at = loop.time()
         self.waiter: asyncio.Future[None] = loop.create_future()
         self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
         self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
         self.abort: Callable[[], object] | None = None
+        self.earlier: Sequence[Attempt] = ()  # the request's other attempts
         self.sent = False
+        self.link: object = None  # the connection that it was sent on
         self.written_at: float | None = None
         self.ended_at: float | None = None  # by a response's head, a fault or being dropped
         self.response: Response | None = None
         self.failure: Failure | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._deadline_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def url(self) -> Url:
+        return self.target.url
+
+    @property
+    def result(self) -> str:
+        """A status, the name of a fault, or `cancelled`."""
+        if self.failure is not None:
+            return self.failure.cause
+        if self.fault is not None:
+            return self.fault.name.lower()
+        return str(self.response.status) if self.response else "cancelled"
+
+    @property
+    def blames_replica(self) -> bool:
+        return blames_replica(self.failure, self.response.status if self.response else 0)
+
+    def follow(self, earlier: Sequence["Attempt"]) -> None:
+        self.earlier = tuple(earlier)
+
+    def send_to(self, target: Target) -> None:
+        self.target = target
+        self.hold(target)
+
+    def hold(self, permit: Permit) -> None:
+        self._permits += (permit,)
 
     def make_retry(self, retry: int, hedge: bool, delay: float, fields: Sequence[Field]) -> None:
         self.retry, self.hedge, self.delay = retry, hedge, delay

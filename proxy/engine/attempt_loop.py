@@ -175,22 +175,25 @@ class AttemptLoop:
 
     def _launch(self, permits: tuple[Permit, ...], hedge: bool = False) -> Attempt:
         route, request = self.route, self.request
-        server = route.upstream.sole
-        if server is None:
-            server = route.upstream.take_server(self.attempts, route.loop.time())
-            permits += (server,)
+        upstream = route.upstream
         # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
         cautious = request.method not in route.repeated_reads or request.max_retries == 0
-        attempt = Attempt(route.loop, request, route.policy.timeout, server.url, permits, cautious)
+        replica = upstream.replicas[0]  # until another is chosen
+        attempt = Attempt(route.loop, request, route.policy.timeout, replica, permits, cautious)
+        if self.eventful:
+            attempt.follow(self.attempts)
+            if self.ledger.retries:
+                attempt.make_retry(self.ledger.retries, hedge, self._delay, self._resuming)
+                self._delay = 0.0
         self.attempts.append(attempt)
-        if self.eventful and self.ledger.retries:
-            attempt.make_retry(self.ledger.retries, hedge, self._delay, self._resuming)
-            self._delay = 0.0
         if request.stamp is not None:
             attempt.add_fields(request.stamp())
         if (breaker := route.gate.breaker) is not None and breaker.machine.watching:
             breaker.machine.streaks.sent(self._visit.marks, attempt)
-        server.endpoint.send(attempt)
+        if upstream.sole is None:
+            upstream.send(attempt)
+        else:
+            replica.endpoint.send(attempt)
         if self._deadline is not None and attempt.ended_at is None:
             attempt.watch(self._deadline)
         return attempt
@@ -215,7 +218,7 @@ class AttemptLoop:
             self.eventful = True
             self.ledger.record(failure)
             attempt.judged(failure)
-        if failure is not None or route.upstream.sole is None:
+        if failure or route.upstream.sole is None or (response and response.status >= 500):
             route.upstream.report(attempt, may_mark_down=not route.settings.passthrough)
         gate = route.gate
         if gate.breaker is not None:
@@ -243,10 +246,14 @@ class AttemptLoop:
         route, waiting = self.route, self.route.quotas.waiting
         if attempt.response is None or attempt.response.stream is None:
             attempt.close()
+        if failure.unreachable and route.upstream.has_other_address(self.attempts):
+            return self._reason_to_stop()  # any client tries each address of a name; it is no retry
         verdict = decide(route.policy, self.ledger, failure, route.budget, self._facts())
         if isinstance(verdict, Stop):
             self.last_response = attempt.response or self.last_response
             return verdict
+        if failure.unreachable and not verdict:
+            verdict = min(route.upstream.pause_before_connect(self.attempts), self._time_left())
         due = route.loop.time() + verdict + (TIMER_SLACK if failure.floor else 0)
         self._delay = verdict
         waiting.add(1)

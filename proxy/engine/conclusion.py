@@ -112,6 +112,8 @@ def _cause(tries: AttemptLoop, stop: Stop, unknown: bool) -> tuple[int, str, str
         lost = (each.fault for each in reversed(failures) if each.reach is Reach.UNKNOWN)
         fault = next((each for each in lost if each and each.status in (502, 504)), None)
     elif stop in TURNED_AWAY and (tries.turned_away or stop is Stop.BREAKER):
+        if stop is Stop.BREAKER and all(x.unresolved for x in tries.route.upstream.replicas):
+            return 503, Fault.DNS.label, Fault.DNS.detail
         return TURNED_AWAY[stop]
     elif stop is Stop.REFUSED and body and body.malformed:
         fault = Fault.BAD_BODY

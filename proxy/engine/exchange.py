@@ -76,6 +76,7 @@ class Exchange:
         stop = stop or (conclusion.stop if conclusion else None)
         fallback = conclusion.fallback if conclusion else None
         request = tries.request
+        chosen = route.upstream.sole is None or bool(route.upstream.names)
         return Record(
             route.name,
             request.method,
@@ -93,7 +94,7 @@ class Exchange:
             outcome_unknown=conclusion is not None and conclusion.outcome_unknown,
             held=tries.held,
             fallback=fallback,
-            attempts=attempt_records(tries.attempts, chosen=route.upstream.sole is None),
+            attempts=attempt_records(tries.attempts, chosen),
             fallback_attempts=spare.record().attempts if spare else (),
         )
 

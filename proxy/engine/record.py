@@ -22,8 +22,8 @@ class Outcome(StrEnum):
 
 
 class AttemptRecord(NamedTuple):
-    address: Address
-    chosen: bool  # among several addresses
+    address: Address  # as in its URL
+    replica: Address | None  # where it went, if the upstream has a name or several URLs
     started_at: float
     ended_at: float
     sent: bool
@@ -111,12 +111,12 @@ def attempt_records(attempts: Sequence[Attempt], chosen: bool) -> tuple[AttemptR
         records.append(
             AttemptRecord(
                 each.url.address,
-                chosen,
+                each.target.address if chosen else None,
                 each.started_at,
                 each.ended_at or each.started_at,
                 each.sent,
                 each.response.status if each.response else 0,
-                _result(each),
+                each.result,
                 each.failure is not None,
                 each.failure.floor if each.failure else 0,
                 each.retry,
@@ -128,11 +128,3 @@ def attempt_records(attempts: Sequence[Attempt], chosen: bool) -> tuple[AttemptR
         if each.failure is not None:
             last_failure = each.failure.cause
     return tuple(records)
-
-
-def _result(attempt: Attempt) -> str:
-    if attempt.failure is not None:
-        return attempt.failure.cause
-    if attempt.fault is not None:
-        return attempt.fault.name.lower()
-    return str(attempt.response.status) if attempt.response else "cancelled"

@@ -28,6 +28,7 @@ class Call:
     sidecar: int = 0
 
     hits: list[float] = field(default_factory=list)  # when the upstream received it
+    connections: int = 0  # new ones to the upstream that it was the first to use
     ok: bool = False
     fell_back: bool = False
     latency: float = 0.0

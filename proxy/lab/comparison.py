@@ -42,11 +42,15 @@ class Comparison:
         failed = [call for without, call in pairs if not without.ok]
         savable = [call for call in failed if could_be_saved(world, call)]
         waits = [call.latency - without.latency for without, call in sound if call.ok]
+        lost, saved = sum(not call.ok for _, call in sound), sum(call.ok for call in failed)
+        if world.fault is not None and world.fault.replica is not None:
+            swapped = min(lost, sum(call.ok and not call.repeatable for call in failed))
+            lost, saved = lost - swapped, saved - swapped  # who meets the sick one is mere chance
         return cls(
             requests=len(pairs),
             sound=len(sound),
-            lost=sum(not call.ok for _, call in sound),
-            saved=sum(call.ok for call in failed),
+            lost=lost,
+            saved=saved,
             extra_wait=max(0.0, quantile(waits, 0.99)),
             savable=len(savable),
             not_hidden=sum(not call.ok for call in savable),

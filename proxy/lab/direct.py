@@ -8,8 +8,9 @@ from proxy.lab.scenario import Scenario
 def play_directly(scenario: Scenario) -> list[Call]:
     calls, upstream = draw_calls(scenario), FaultyUpstream(scenario)
     for call in calls:
-        if upstream.listening(call.at):
-            reply = upstream.receive(call, call.at)
+        if upstream.listening(call.at, replica := upstream.any_replica(call)):
+            reply = upstream.receive(call, call.at, replica)
+            call.connections = 1
             call.ok = reply.ok and reply.delay < call.callers.patience
             call.latency = min(reply.delay, call.callers.patience)
     return calls

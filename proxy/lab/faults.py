@@ -45,15 +45,20 @@ class FaultyUpstream:
         self._busy_until: list[float] = []  # for Workers: a heap
         self._window_ends, self._used = 0.0, 0  # for Allowance
 
-    def listening(self, now: float) -> bool:
-        return not any(closure.lasts(now) for closure in self._closures)
+    def listening(self, now: float, replica: int = 0) -> bool:
+        return not any(each.lasts(now) and each.reaches(replica) for each in self._closures)
 
-    def receive(self, call: Call, now: float) -> Reply:
+    def any_replica(self, call: Call, earlier_attempts: int = 0) -> int:
+        """The one that a new connection leads to, where that is up to chance."""
+        seed, count = self._scenario.seed, self._scenario.replicas.count
+        return int(luck(seed, call.number, earlier_attempts, "replica") * count) if count > 1 else 0
+
+    def receive(self, call: Call, now: float, replica: int = 0) -> Reply:
         """Also notes on the call that a copy arrived."""
         call.hits.append(now)
         paused, slowdown = 0.0, 1.0
         for index, incident in enumerate(self._scenario.incidents):
-            if not self._strikes(incident, index, call, now):
+            if not (incident.reaches(replica) and self._strikes(incident, index, call, now)):
                 continue
             match incident.kind:
                 case "error":

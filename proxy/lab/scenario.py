@@ -75,6 +75,7 @@ class Incident:
     status: int = 503
     delay: float = QUICK
     factor: float = 1
+    replica: int | None = None  # the only one that it hits
 
     @property
     def end(self) -> float:
@@ -82,6 +83,9 @@ class Incident:
 
     def lasts(self, now: float) -> bool:
         return self.start <= now < self.start + self.length
+
+    def reaches(self, replica: int) -> bool:
+        return self.replica in (None, replica)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,14 @@ Capacity = Throughput | Workers | Allowance
 
 
 @dataclass(frozen=True)
+class Replicas:
+    """They share the upstream's capacity. A balancer gives each connection to one of them."""
+
+    count: int = 1
+    behind: Literal["name", "balancer"] = "name"
+
+
+@dataclass(frozen=True)
 class Scenario:
     callers: tuple[Callers, ...] = (Callers(),)
     incidents: tuple[Incident, ...] = ()
@@ -123,6 +135,7 @@ class Scenario:
     in_turn: bool = True  # callers go to each sidecar in turn, or else to any by chance
     hops: int = 1  # proxies in a row that make up each sidecar
     seed: int = 1
+    replicas: Replicas = Replicas()
 
     @property
     def closures(self) -> list[Incident]:

@@ -14,14 +14,17 @@ from proxy.engine.message import Request, Response
 from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
+from proxy.engine.upstream.connections import Link
+from proxy.engine.upstream.replica import Place
 from proxy.lab.calls import Call, draw_calls
 from proxy.lab.clock import run_virtually
 from proxy.lab.contenders import Contender
 from proxy.lab.faults import FaultyUpstream, Reply
-from proxy.lab.model import ModelEndpoint, make_request
+from proxy.lab.model import ModelEndpoint, ModelResolver, ModelServer, make_request
 from proxy.lab.scenario import Scenario
+from proxy.policy import settings
 from proxy.policy.outcome import Fault, Stop
-from proxy.policy.settings import UpstreamFallback
+from proxy.policy.settings import Address, UpstreamFallback, Url
 
 Progress = Callable[[float], object]  # is told the share that is done
 
@@ -64,6 +67,7 @@ class Stage:
         self.loop = asyncio.get_running_loop()
         self.calls = draw_calls(scenario, random)
         self._contender = contender
+        self._replicas = scenario.replicas
         self._answer_time = scenario.callers[0].answer_time  # of a fallback upstream
         self._upstream = FaultyUpstream(scenario)
         self._engine_random = Random(random.getrandbits(64))
@@ -71,21 +75,41 @@ class Stage:
 
     def sidecar(self, hops: int = 1) -> Route:
         """A route with a budget, a breaker and limits of its own."""
-        settings, route = self._contender.settings, self._contender.route
+        policy, route = self._contender.settings, self._contender.route
         fallback = route.policy.fallback
         upstreams = {}
-        for each in settings.upstreams:
+        for each in policy.upstreams:
             if each.name == route.upstream and hops > 1:
-                endpoint = ModelEndpoint(partial(self._pass_on, self.sidecar(hops - 1)))
+                servers = [ModelServer(partial(self._pass_on, self.sidecar(hops - 1)))]
             elif each.name == route.upstream:
-                endpoint = ModelEndpoint(self._receive, self._listening)
+                servers = [
+                    ModelServer(partial(self._receive, number), partial(self._listening, number))
+                    for number in range(self._replicas.count)
+                ]
             elif isinstance(fallback, UpstreamFallback) and each.name == fallback.upstream:
-                endpoint = ModelEndpoint(self._receive_at_fallback)
+                servers = [ModelServer(self._receive_at_fallback)]
             else:
                 continue
-            endpoint.nearby = each.urls[0].nearby
-            upstreams[each.name] = Upstream(each, [endpoint] * len(each.urls), self._engine_random)
-        return Route(route, upstreams, Registry(settings.limits, self._engine_random))
+            upstreams[each.name] = self._connect(each, servers)
+        return Route(route, upstreams, Registry(policy.limits, self._engine_random))
+
+    def _connect(self, upstream: settings.Upstream, servers: list[ModelServer]) -> Upstream:
+        """Each of its URLs leads to all of the servers."""
+        by_name: dict[Place, ModelServer] = {}
+        if len(servers) > 1 and self._replicas.behind == "name":
+            by_name = {(Address("replica", n),): each for n, each in enumerate(servers)}
+
+        def balance(attempt: Attempt) -> int:
+            call = self._under_way[attempt.request]
+            return self._upstream.any_replica(call, len(attempt.earlier))
+
+        def endpoint_for(url: Url, place: Place) -> ModelEndpoint:
+            behind = [by_name[place]] if by_name else servers
+            make = partial(ModelEndpoint, *behind, upstream=upstream, nearby=url.nearby)
+            return make(balance=balance) if len(behind) > 1 else make()
+
+        resolver = ModelResolver(list(by_name)) if by_name else None
+        return Upstream(upstream, endpoint_for, self._engine_random, lambda _: resolver)
 
     async def send(self, call: Call, route: Route) -> None:
         with contextlib.suppress(TimeoutError):
@@ -113,12 +137,13 @@ class Stage:
 
         attempt.abort = self.loop.create_task(relay(self._under_way[attempt.request])).cancel
 
-    def _listening(self) -> bool:
-        return self._upstream.listening(self.loop.time())
+    def _listening(self, replica: int) -> bool:
+        return self._upstream.listening(self.loop.time(), replica)
 
-    def _receive(self, attempt: Attempt) -> None:
+    def _receive(self, replica: int, attempt: Attempt) -> None:
         call = self._under_way[attempt.request]
-        self._answer(attempt, self._upstream.receive(call, self.loop.time()))
+        call.connections += isinstance(attempt.link, Link) and attempt.link.uses == 1
+        self._answer(attempt, self._upstream.receive(call, self.loop.time(), replica))
 
     def _receive_at_fallback(self, attempt: Attempt) -> None:
         self._answer(attempt, Reply(200, self._answer_time))

@@ -19,6 +19,8 @@ def describe_world(world: World) -> str:
     else:
         hit = sum(each.rate for each in streams if fault.scope.covers(each)) / rate
         parts.append(describe_incident(fault) + (f" ({hit:.0%} of calls)" if hit < 1 else ""))
+    if scenario.replicas.count > 1:
+        parts.append(f"{scenario.replicas.count} replicas behind a {scenario.replicas.behind}")
     if scenario.capacity:
         parts.append(describe_capacity(scenario.capacity))
     parts.append("answers " + _range([each.answer_time for each in usual]))
@@ -45,7 +47,7 @@ def describe_incident(incident: Incident) -> str:
     scope = incident.scope
     for part in filter(None, (scope.path, scope.method, scope.tenant and f"tenant {scope.tenant}")):
         text += f" on {part}"
-    return text
+    return text if incident.replica is None else f"{text} at one replica"
 
 
 def describe_capacity(capacity: Capacity) -> str:

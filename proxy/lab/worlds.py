@@ -1,8 +1,9 @@
 """Random worlds: scenarios that nobody chose, each drawn from a seed.
 
-A world has traffic, a fleet, and at most one fault over a little background noise. Sizes and times
-are log-uniform, so each order of magnitude is as likely as the next. A world must also be quick to
-play, so the busier its sidecars are, the fewer it has and the shorter its fault is.
+A world has traffic, a fleet, an upstream that may be replicas, and at most one fault over a little
+background noise. Sizes and times are log-uniform, so each order of magnitude is as likely as the
+next. A world must also be quick to play, so the busier its sidecars are, the fewer it has and the
+shorter its fault is.
 """
 
 import math
@@ -15,6 +16,7 @@ from proxy.lab.scenario import (
     Callers,
     Capacity,
     Incident,
+    Replicas,
     Scenario,
     Scope,
     Throughput,
@@ -27,6 +29,8 @@ MOST_SIDECARS = 300
 SHORTEST_FAULT, LONGEST_FAULT = 0.1, 120
 FEWEST_REQUESTS, MOST_REQUESTS = 40, 4000  # expected, not counted
 LEAST_OVERLOAD_RATE = 10  # over all sidecars; fewer requests than this overload no real service
+WITH_REPLICAS = 0.4  # of all worlds
+MOST_REPLICAS = 12
 
 KINDS = {  # and how many worlds in a hundred have each
     "none": 10,
@@ -50,12 +54,27 @@ class World:
     attempt_timeout: float | None  # the one key that its policy may set
 
 
-def draw_world(seed: int) -> World:
+def draw_world(seed: int, replicas: bool = True) -> World:
+    """Without `replicas` it is the same world, but that its upstream is one server."""
     random = Random(f"world {seed}")  # not the sequence that draws its calls
     kind = random.choices(list(KINDS), list(KINDS.values()))[0]
     while not (world := _try_world(kind, seed, random)):
         pass
-    return world
+    return _with_replicas(world, Random(f"replicas {seed}")) if replicas else world
+
+
+def _with_replicas(world: World, random: Random) -> World:
+    """Half of the time, a fault that is not about their shared capacity hits only one."""
+    if random.random() >= WITH_REPLICAS:
+        return world
+    count = int(log_uniform(random, 2, MOST_REPLICAS + 1))
+    replicas = Replicas(count, "name" if random.random() < 0.5 else "balancer")
+    fault, incidents = world.fault, world.scenario.incidents
+    if fault is not None and world.kind not in OVERLOADS and random.random() < 0.5:
+        fault = replace(fault, replica=random.randrange(count))
+        incidents = (fault, *incidents[1:])
+    scenario = replace(world.scenario, replicas=replicas, incidents=incidents)
+    return replace(world, scenario=scenario, fault=fault)
 
 
 def _try_world(kind: str, seed: int, random: Random) -> World | None:

@@ -106,3 +106,14 @@ class Failure:
         if self.fault is not None:
             return self.timed_out or self.fault.kind == "reset"
         return self.status >= 500 and not self.final
+
+
+# The proxy's or the caller's doing. A deadline counts only where the attempt `hung`.
+_NOT_THE_REPLICAS = (Fault.EXHAUSTED, Fault.CALLER_STALLED, Fault.BAD_BODY, Fault.DEADLINE)
+
+
+def blames_replica(failure: Failure | None, status: int) -> bool:
+    """Whether another replica might have done better, even where no retry is allowed."""
+    if failure is not None and failure.fault is not None:
+        return failure.hung or failure.fault not in _NOT_THE_REPLICAS
+    return status >= 500

@@ -1,4 +1,4 @@
-"""`/metrics`. Every label comes from the policy or from a fixed set, and none from a request."""
+"""`/metrics`. Labels come from the policy, a lookup or a fixed set, and never from a request."""
 
 import asyncio
 from collections.abc import Mapping
@@ -134,12 +134,17 @@ def _protection(scrape: Scrape, live: Route) -> None:
 def _upstream(scrape: Scrape, live: Upstream, upstream: str) -> None:
     scrape.put("retry_pool_in_flight", live.connections.used, upstream=upstream)
     scrape.put("retry_pool_waiting_requests", len(live.connections.queue), upstream=upstream)
-    # URLs that differ only in scheme or path share an address, and a series must be unique.
-    for address in dict.fromkeys(server.url.address for server in live.servers):
-        servers = [server for server in live.servers if server.url.address == address]
-        opened, idle = map(sum, zip(*(each.endpoint.connections for each in servers), strict=True))
+    # URLs that differ only in scheme or path share a name and addresses. A series must be unique.
+    names = {url.address.host: not name.failing for url, name in live.names.items()}
+    scrape.put_each("retry_upstream_lookup_successful", "host", names, upstream=upstream)
+    for address in dict.fromkeys(each.address for each in live.replicas):
+        replicas = [each for each in live.replicas if each.address == address]
+        opened, idle = map(sum, zip(*(x.endpoint.connections for x in replicas), strict=True))
         labels = {"upstream": upstream, "address": str(address)}
-        scrape.put("retry_upstream_up", not all(each.down for each in servers), **labels)
+        failures = sum(each.failures for each in replicas)
+        scrape.put("retry_upstream_up", not all(each.down for each in replicas), **labels)
+        scrape.put("retry_upstream_left_out", all(map(live.why_left_out, replicas)), **labels)
+        scrape.put("retry_upstream_address_failures_total", failures, **labels)
         scrape.put("retry_pool_connections", opened - idle, **labels, state="busy")
         scrape.put("retry_pool_connections", idle, **labels, state="idle")
 

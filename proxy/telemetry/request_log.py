@@ -97,8 +97,8 @@ def _attempt(attempt: AttemptRecord) -> dict[str, object]:
         fields["hedge"] = True
     if not attempt.sent:
         fields["sent"] = False
-    if attempt.chosen:
-        fields["address"] = str(attempt.address)
+    if attempt.replica:
+        fields["address"] = str(attempt.replica)
     return fields
 
 

@@ -126,6 +126,7 @@ def _describe(span: Span, method: str, attempt: AttemptRecord) -> None:
             "http.request.method": method,
             "server.address": attempt.address.socket_path or attempt.address.host,
             "server.port": attempt.address.port,
+            "network.peer.address": attempt.replica.host if attempt.replica else None,
             "http.response.status_code": attempt.status,
             "http.request.resend_count": attempt.retry,
             "retry_proxy.cause": attempt.cause,

@@ -71,9 +71,22 @@ def _interest(route: Document) -> tuple[bool, bool, int]:
 
 def _upstream(name: str, upstream: Upstream) -> Document:
     addresses = []
-    for server in upstream.servers:
-        opened, idle = server.endpoint.connections
-        down = server.down and server.down.name.lower()
-        address = str(server.url.address)
-        addresses.append({"address": address, "down": down, "open": opened, "idle": idle})
-    return {"name": name, "waiting": len(upstream.connections.queue), "addresses": addresses}
+    for replica in upstream.replicas:
+        opened, idle = replica.endpoint.connections
+        addresses.append(
+            {
+                "address": str(replica.address),
+                "down": replica.down and replica.down.name.lower(),
+                "left_out": upstream.why_left_out(replica),
+                "failures": replica.failures,
+                "last_failure": replica.last_failure,
+                "open": opened,
+                "idle": idle,
+            }
+        )
+    return {
+        "name": name,
+        "waiting": len(upstream.connections.queue),
+        "failing_lookups": [url.address.host for url, x in upstream.names.items() if x.failing],
+        "addresses": addresses,
+    }

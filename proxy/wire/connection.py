@@ -7,6 +7,8 @@ left over. In any other case it is closed, so no response can reach the wrong re
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 from proxy.engine.attempt import Attempt
@@ -14,9 +16,9 @@ from proxy.engine.body import Body
 from proxy.engine.message import Response
 from proxy.engine.quota import Quotas
 from proxy.engine.stream import Broken
+from proxy.engine.upstream.connections import Connections, Link
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import Upstream
 from proxy.wire.download import Download
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.links import LinkRewriter
@@ -26,59 +28,56 @@ from proxy.wire.responses import ResponseReader
 from proxy.wire.tunnel import Upgraded
 
 
-class PoolState:
+@dataclass(frozen=True, slots=True)
+class Shared:
     """What the connections to one address share."""
 
-    def __init__(self, upstream: Upstream, quotas: Quotas, links: LinkRewriter | None) -> None:
-        self.quotas = quotas
-        self.links = links
-        self.idle_limit = upstream.pool_idle or FOREVER
-        self.max_age = upstream.max_connection_age or FOREVER
-        self.idle: dict[Connection, None] = {}  # the most recently used is last
-        self.open = 0
-        self.outbox = Outbox()
-        self.retired = False
+    quotas: Quotas
+    head: Callable[[Attempt], bytes]
+    links: LinkRewriter | None
+    outbox: Outbox
 
 
-class Connection(asyncio.Protocol):
+class Connection(Link, asyncio.Protocol):
     transport: asyncio.Transport
     _lost = False
 
-    def __init__(self, pool: PoolState) -> None:
-        self._pool = pool
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, pool: Connections, shared: Shared) -> None:
+        super().__init__(pool)
+        self._loop = pool.loop
+        self._shared = shared
         self._reader = ResponseReader()
         self._attempt: Attempt | None = None
         self._download: Download | None = None
         self._upload: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # set while writing is paused
         self.active_at = self._loop.time()
-        self._retires_at = self.active_at + pool.max_age
-        self.expires_at = FOREVER  # while it is in the pool
         # One timer serves all requests: it looks at the time when it fires, and is set again.
         self._silence_limit = FOREVER
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = FOREVER
 
-    def send(self, attempt: Attempt, head: bytes) -> None:
-        request = attempt.request
+    def send(self, attempt: Attempt) -> None:
+        request, head = attempt.request, self._shared.head(attempt)
+        self.uses += 1
         self._attempt = attempt
-        attempt.abort, attempt.sent = self.abort, True
-        self._reader.expect(request, self._pool.quotas.limits.header_size)
+        attempt.abort, attempt.link = self.abort, self
+        attempt.sent = True
+        self._reader.expect(request, self._shared.quotas.limits.header_size)
         self.active_at = attempt.started_at
         self._silence_limit = attempt.timeout.idle or FOREVER
         if self.active_at + self._silence_limit < self._timer_at:
             self._set_timer(self.active_at + self._silence_limit)
         body = request.body
         if body is None:
-            self._pool.outbox.post(self.transport, head)
+            self._shared.outbox.post(self.transport, head)
         elif body.inline is None:
             self.transport.write(head)
             self._upload = asyncio.create_task(self._send_body(attempt, body))
             return
         else:
             framed = chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
-            self._pool.outbox.post(self.transport, head + framed)
+            self._shared.outbox.post(self.transport, head + framed)
         attempt.written()
 
     def abort(self) -> None:
@@ -86,7 +85,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._pool.open += 1
+        self.is_closing = transport.is_closing
+        self.pool.open.add(self)
 
     def data_received(self, data: bytes) -> None:
         attempt, reader = self._attempt, self._reader
@@ -104,8 +104,8 @@ class Connection(asyncio.Protocol):
             return
         if self._download is None:
             response.body = body
-            if self._pool.links is not None:
-                self._pool.links.rewrite(attempt.request, response)
+            if self._shared.links is not None:
+                self._shared.links.rewrite(attempt.request, response)
             if reader.upgrade_tail is not None:
                 self.transport.pause_reading()
                 response.stream = Upgraded(self.transport, reader.upgrade_tail, self._hand_over)
@@ -122,6 +122,8 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> None:
         """Left to itself, the transport would first wait to write the rest of an upload."""
+        if self in self.pool.idle:
+            self.pool.did_not_outlast(self._loop.time() - self.idle_since)
         if self._download is not None and self._reader.ends_with_connection:
             self._download.end()
             self._download = None
@@ -129,7 +131,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
-        self._pool.open -= 1
+        self.pool.open.discard(self)
         if exc is not None and self._attempt is not None and self._attempt.request.body:
             self._salvage()
         if exc is None:
@@ -184,22 +186,20 @@ class Connection(asyncio.Protocol):
             self.abort()
 
     def _release(self) -> None:
-        attempt, reader, pool, now = self._attempt, self._reader, self._pool, self.active_at
+        attempt, reader, now = self._attempt, self._reader, self.active_at
         assert attempt is not None
         self._attempt = attempt.abort = None
         reader.forget()
         unsent = attempt.request.body is not None and self.transport.get_write_buffer_size()
-        if unsent or not reader.reusable or pool.retired or now >= self._retires_at:
-            self.transport.close()
-            return
-        idle = pool.idle_limit
+        idle = self.pool.idle_limit
         if reader.idle_hint is not None:
             idle = min(idle, max(reader.idle_hint / 2, reader.idle_hint - 1))
+        if unsent or not reader.reusable or not self.rest(now, idle):
+            self.transport.close()
+            return
         self._silence_limit = idle
-        self.expires_at = now + idle if now + idle < self._retires_at else self._retires_at
         if now + idle < self._timer_at:
             self._set_timer(now + idle)
-        pool.idle[self] = None
 
     def _hand_over(self) -> None:
         """A tunnel owns the transport from here on."""
@@ -210,7 +210,7 @@ class Connection(asyncio.Protocol):
 
     def _fail(self, fault: Fault) -> None:
         attempt, self._attempt = self._attempt, None
-        self._pool.idle.pop(self, None)
+        self.pool.idle.pop(self, None)
         if not self._lost:  # asyncio could report the loss a second time
             self.transport.abort()
         if self._upload is not None:
@@ -227,7 +227,8 @@ class Connection(asyncio.Protocol):
         """A failed write closes the transport, but the refusal that explains it may be unread."""
         sock = self.transport.get_extra_info("socket")
         if sock is not None and self.transport.get_extra_info("sslcontext") is None:
-            self._reader.reusable, self._retires_at = False, 0
+            self._reader.reusable = False
+            self.retire()
             with contextlib.suppress(OSError):
                 if data := os.read(sock.fileno(), 64 * 1024):
                     self.data_received(data)

@@ -7,7 +7,7 @@ from proxy.cli.explanation import Question, explain
 from proxy.config import parse_policy
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
-from proxy.lab.model import ModelEndpoint
+from proxy.lab.model import ModelEndpoint, ModelServer
 from proxy.policy.durations import parse_duration
 from tests.engine.rig import HANG, Reply, Rig, virtual
 
@@ -48,7 +48,7 @@ async def test_the_worst_case_with_a_fallback_upstream_is_what_the_engine_does(
     rig = Rig(lambda attempt: reply)
     upstreams = {
         each.name: Upstream(
-            each, [ModelEndpoint(rig._receive) for _ in each.urls], rig.registry.random
+            each, lambda *_: ModelEndpoint(ModelServer(rig._receive)), rig.registry.random
         )
         for each in settings.upstreams
     }

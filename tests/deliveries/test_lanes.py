@@ -16,7 +16,7 @@ from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.clock import VirtualLoop, run_virtually
-from proxy.lab.model import ModelEndpoint, make_request
+from proxy.lab.model import ModelEndpoint, ModelServer, make_request
 from tests.deliveries.support import cli, listed, results, settings, shown
 
 STEADY = {"backoff": {"jitter": "none"}}
@@ -62,8 +62,8 @@ class World:
             deliveries={"store": str(self.store), "keep": keep},
         )
         registry = Registry(policy.limits, Random(1))
-        endpoint = ModelEndpoint(self._receive, lambda: self.listening)
-        upstreams = {"default": Upstream(policy.upstreams[0], [endpoint], registry.random)}
+        endpoint = ModelEndpoint(ModelServer(self._receive, lambda: self.listening))
+        upstreams = {"default": Upstream(policy.upstreams[0], lambda *_: endpoint, registry.random)}
         self.routes = {
             x.name: Route(fit_for_delivery(x), upstreams, registry) for x in policy.routes
         }

@@ -11,7 +11,7 @@ from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.clock import run_virtually
-from proxy.lab.model import ModelEndpoint, make_request
+from proxy.lab.model import ModelEndpoint, ModelServer, make_request
 from proxy.policy import settings
 from proxy.policy.outcome import Fault, Stop
 
@@ -85,11 +85,8 @@ class Rig:
         self.listening = [lambda: True] * addresses
         self.registry = Registry(limits or settings.Limits(), Random(seed))
         urls = tuple(settings.Url(settings.Address("app", n)) for n in range(addresses))
-        endpoints = [
-            ModelEndpoint(self._receive, lambda n=n: self.listening[n]()) for n in range(addresses)
-        ]
         upstream = settings.Upstream("default", urls, max_connections=max_connections)
-        self.upstream = Upstream(upstream, endpoints, self.registry.random)
+        self.upstream = Upstream(upstream, self._endpoint, self.registry.random)
         route = settings.Route("test", policy=settings.Policy(**policy))
         self.route = Route(route, {"default": self.upstream}, self.registry)
 
@@ -124,6 +121,9 @@ class Rig:
             await until(began + number / rate)
             tasks.append(asyncio.create_task(self.call(**make(number))))
         return await asyncio.gather(*tasks)
+
+    def _endpoint(self, url, place):
+        return ModelEndpoint(ModelServer(self._receive, lambda: self.listening[url.address.port]()))
 
     def _receive(self, attempt):
         self.received.append(attempt)

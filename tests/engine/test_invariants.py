@@ -106,7 +106,7 @@ async def storm(options, seed):
 
     gate, loop = rig.route.gate, asyncio.get_running_loop()
     assert rig.busy == rig.registry.quotas.waiting.used == 0
-    assert not any(server.in_flight for server in rig.upstream.servers)
+    assert not any(each.in_flight for each in rig.upstream.replicas)
     for slots in filter(None, [gate.bulkhead, rig.upstream.connections]):
         assert (slots.used, len(slots.queue)) == (0, 0)
     if gate.breaker:

@@ -244,7 +244,7 @@ async def ask(port, *args, **kwargs):
 
 
 def pool_of(service):
-    return service.runtime.upstreams["default"].servers[0].endpoint
+    return service.runtime.upstreams["default"].replicas[0].endpoint
 
 
 async def eventually(condition, within=10):

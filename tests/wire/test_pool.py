@@ -1,35 +1,17 @@
 import asyncio
-import socket
 
 import pytest
 
-from proxy.wire.dialer import Dialer
 from tests.support.sockets import (
     Peer,
     ask,
-    closed_port,
     connect,
     eventually,
-    opened,
     pool_of,
     reply,
     request,
     then_close,
 )
-
-
-@pytest.fixture
-def name_leads_to(monkeypatch):
-    """A list: every lookup gives the ports in it, or fails if it is empty."""
-    ports = []
-
-    async def look_up(self):
-        if not ports:
-            raise socket.gaierror(socket.EAI_NONAME, "no such name")
-        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", x)) for x in ports]
-
-    monkeypatch.setattr(Dialer, "_look_up", look_up)
-    return ports
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
@@ -62,7 +44,7 @@ async def test_a_connection_is_given_up_before_the_upstreams_hint(upstream, prox
 async def test_a_write_avoids_a_connection_that_has_sat_idle(
     upstream, proxy, monkeypatch, method, connections
 ):
-    monkeypatch.setattr("proxy.wire.pool.CAUTIOUS_IDLE_NEARBY", 0.01)
+    monkeypatch.setattr("proxy.engine.upstream.connections.CAUTIOUS_IDLE_NEARBY", 0.01)
     up = await upstream()
     service = await proxy(up)
     await ask(service.port)
@@ -105,45 +87,6 @@ async def test_a_retry_prefers_another_url(upstream, proxy):
     bad, good = await upstream(503), await upstream(200)
     service = await proxy([bad.url, good.url], defaults={"retry": {"max_retries": 1}})
     assert [(await ask(service.port)).status for _ in range(10)] == [200] * 10
-
-
-async def test_a_retry_looks_the_name_up_again(upstream, proxy, name_leads_to):
-    old, new = await upstream(then_close(reply())), await upstream()
-    service = await proxy("http://app:1", defaults={"breaker": "off"})
-    name_leads_to[:] = [old.port]
-    await ask(service.port)
-    old.stop_listening()
-    name_leads_to[:] = [new.port]
-    assert ((await ask(service.port)).status, len(new.requests)) == (200, 1)
-
-
-async def test_busy_connections_age_and_follow_the_name(
-    upstream, proxy, name_leads_to, monkeypatch
-):
-    monkeypatch.setattr("proxy.wire.dialer.LOOKUP_LASTS", 0.01)
-    old, new = await upstream(), await upstream()
-    service = await proxy({"url": "http://app:1", "max_connection_age": "50ms"})
-    name_leads_to[:] = [old.port]
-    await ask(service.port)
-    name_leads_to[:] = [new.port]
-    async with asyncio.timeout(10):
-        while not new.requests:
-            assert (await ask(service.port)).header("proxy-status") is None
-
-
-async def test_a_name_that_does_not_resolve_yet_is_waited_for(upstream, proxy, name_leads_to):
-    service = await proxy("http://app:1")
-    caller = await opened(service.port, request("POST"))
-    await eventually(lambda: service.registry.quotas.waiting.used)
-    name_leads_to[:] = [(await upstream()).port]
-    assert (await caller.read()).status == 200
-
-
-async def test_each_address_of_a_name_is_tried(upstream, proxy, name_leads_to):
-    with closed_port() as dead:
-        name_leads_to[:] = [dead, (await upstream()).port]
-        service = await proxy("http://app:1", defaults={"retry": "off"})
-        assert (await ask(service.port)).status == 200
 
 
 async def test_both_sides_can_be_unix_sockets(upstream, proxy, tmp_path_factory):

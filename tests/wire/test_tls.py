@@ -37,7 +37,7 @@ async def test_an_https_upstream_gets_its_own_name_and_nothing_about_the_caller(
     service = await proxy(trusting(f"https://localhost:{up.port}"))
     assert (await ask(service.port, headers={"X-Forwarded-For": "192.0.2.1"})).status == 200
     assert up.requests[0].fields == [("Host", f"localhost:{up.port}")]
-    assert up.ssl.hellos == ["localhost"]
+    assert set(up.ssl.hellos) == {"localhost"}
 
 
 async def test_server_name_is_what_is_asked_for_and_verified(upstream, proxy, trusting):

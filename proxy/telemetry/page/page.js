@@ -171,10 +171,16 @@ function otherRoutes(routes, view) {
   return table(`Other routes, last ${view.name}`, ["Route", "Requests", "Saved", "Failed", "Retries", "p99", ""], routes.map(row));
 }
 
+function addressPill({ down, left_out }) {
+  if (down) return pill("failed", down);
+  return left_out ? pill("fallback", `left out: ${left_out.replace("_", " ")}`) : pill("saved", "up");
+}
+
 function shared({ upstreams, deliveries, limits }) {
   const addresses = upstreams.flatMap(({ name, addresses }) =>
     addresses.map((each) => [
-      name, each.address, count(each.open), each.down ? pill("failed", each.down) : pill("saved", "up"),
+      name, each.address, count(each.open),
+      count(each.failures) + (each.last_failure ? ` (last: ${each.last_failure})` : ""), addressPill(each),
     ]));
   const backlogs = deliveries.map((each) => [
     element("span", "", `${each.route} `, each.orphaned && pill("fallback", "not in the policy")),
@@ -186,7 +192,7 @@ function shared({ upstreams, deliveries, limits }) {
     return bar(name, `${show(used)} of ${show(limit)}`, used / limit, "accent");
   };
   return [
-    table("Upstreams", ["Name", "Address", "Connections", ""], addresses),
+    table("Upstreams", ["Name", "Address", "Connections", "Failures", ""], addresses),
     table("Deliveries", ["Route", "Waiting", "Oldest", "Delivered", "Dead"], backlogs),
     element("section", "card", element("h2", "", "Limits"), Object.entries(limits).map(use)),
   ];
@@ -195,8 +201,10 @@ function shared({ upstreams, deliveries, limits }) {
 const notice = (tone, title, text) =>
   element("section", `card notice ${tone}`, element("b", "", title), element("pre", "", text));
 
-function notices({ policy, unrouted }) {
+function notices({ policy, upstreams, unrouted }) {
+  const names = upstreams.flatMap((each) => each.failing_lookups);
   return [
+    names.length && notice("fallback", "Lookups of these names fail. Any earlier answer stays in use.", names.join(", ")),
     policy.error && notice("failed", "The last reload failed. The previous policy is still in force.", policy.error),
     policy.needs_restart.length && notice("fallback", "These changes need a restart.", policy.needs_restart.join(", ")),
     unrouted && muted(`Requests that were malformed or matched no route: ${count(unrouted)}`),
