@@ -2,6 +2,8 @@
 
 Each gets one careful setup for all measurements: five retries where it can count them, backoff
 from 100 ms where it has any, and no resending of a POST. None is told the upstream's capacity.
+Where the upstream has several addresses, retry-proxy gets a name for them. The others get the list,
+and their own way of leaving out one that fails.
 """
 
 import contextlib
@@ -14,7 +16,19 @@ import yaml
 
 from bench.envoy import envoy
 from bench.options import Options
-from bench.processes import HOST, Command, Server, free_port, program, scratch_folder, serving
+from bench.processes import (
+    HOST,
+    NAME,
+    BenchError,
+    Command,
+    Server,
+    free_port,
+    program,
+    scratch_folder,
+    serving,
+    with_hosts_file,
+    write_hosts,
+)
 
 OURS = "retry-proxy"
 
@@ -29,7 +43,7 @@ def our_policy(port: int, upstream: int, options: Options) -> str:
         defaults["hedge"] = {"after": "p95"}
     if options.rate_limited:
         defaults["rate_limit"] = "adaptive"
-    target: dict[str, Any] = {"url": f"http://{HOST}:{upstream}"}
+    target: dict[str, Any] = {"url": f"http://{NAME if options.several else HOST}:{upstream}"}
     if options.ca_file:
         target = {"url": f"https://{HOST}:{upstream}", "tls": {"ca_file": str(options.ca_file)}}
     policy = {
@@ -54,10 +68,11 @@ def haproxy(file: Path, port: int, upstream: int, options: Options) -> Command:
     table = file.with_suffix(".map")
     table.write_text("".join(f"{each}/ {each[1:]}\n" for each in options.prefixes))
     choice = f"use_backend %[path,map_beg({table},rest)]" if options.routes else ""
+    watch = "check observe layer7 error-limit 3 on-error mark-down" if options.several else ""
+    servers = "  balance roundrobin\n  option redispatch 1\n" if options.several else ""
+    servers += "".join(f"  server {x} {x}:{upstream} {tls} {watch}\n" for x in options.hosts)
     backends = "".join(
-        f"backend {name}\n"
-        "  http-request disable-l7-retry if METH_POST\n"
-        f"  server u {HOST}:{upstream} {tls}\n"
+        f"backend {name}\n  http-request disable-l7-retry if METH_POST\n{servers}"
         for name in ["rest", *(each[1:] for each in options.prefixes)]
     )
     file.write_text(f"""
@@ -97,6 +112,9 @@ http {{ {folders} keepalive_requests 100000000; client_max_body_size 0; {http} }
 
 def nginx(file: Path, port: int, upstream: int, options: Options) -> Command:
     six_tries = f"server {HOST}:{upstream} max_fails=0; " * 6
+    if options.several:
+        each_once = "".join(f"server {host}:{upstream} max_fails=3; " for host in options.hosts)
+        six_tries = each_once * (6 // len(options.hosts))
     scheme, tls = "http", ""
     if options.ca_file:
         scheme = "https"
@@ -123,9 +141,12 @@ def nginx(file: Path, port: int, upstream: int, options: Options) -> Command:
 
 def caddy(file: Path, port: int, upstream: int, options: Options) -> Command:
     """Tried with Caddy 2.11. Debian 12's Caddy 2.6 cannot retry on a status."""
+    targets = " ".join(f"{host}:{upstream}" for host in options.hosts)
+    watch = "fail_duration 10s\n max_fails 3\n unhealthy_status 5xx" if options.several else ""
     handlers = "".join(
         f"""
-  reverse_proxy {each}/* {HOST}:{upstream} {{
+  reverse_proxy {each}/* {targets} {{
+    {watch}
     lb_try_duration 10s
     lb_try_interval {2.5 * options.backoff}s
     lb_retry_match expression `method('GET') && {{rp.is_transport_error}} == true`
@@ -186,5 +207,32 @@ def running(name: str, upstream: int, options: Options) -> Iterator[Server]:
         env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://{HOST}:{options.collector}"
     with scratch_folder() as folder:
         command = command_for(name, folder / "config.yaml", port, upstream, options)
+        if options.several and name == OURS:
+            write_hosts(folder / "hosts", options.hosts)
+            command = with_hosts_file(folder / "hosts", command)
         with serving(command, port, env) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def tcp_balancer(hosts: tuple[str, ...], upstream: int) -> Iterator[Server]:
+    """HAProxy, which gives each connection to the next replica and never looks inside."""
+    port = free_port()
+    if (binary := program("haproxy")) is None:
+        raise BenchError("this scene needs haproxy")
+    servers = "".join(f"  server {host} {host}:{upstream}\n" for host in hosts)
+    with scratch_folder() as folder:
+        (folder / "config").write_text(f"""
+global
+  nbthread 1
+  maxconn 4000
+listen balancer
+  mode tcp
+  bind {HOST}:{port}
+  balance roundrobin
+  timeout connect 2s
+  timeout client 60s
+  timeout server 60s
+{servers}""")
+        with serving([*binary, "-f", str(folder / "config")], port) as server:
             yield server

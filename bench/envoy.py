@@ -29,7 +29,9 @@ def envoy(file: Path, port: int, upstream: int, options: Options, mode: str = ""
         },
         **_telemetry(options),
     )
-    clusters = [_cluster("u", upstream) | _limits(mode) | _tls(options)]
+    clusters = [_cluster("u", upstream, options.hosts) | _limits(mode) | _tls(options)]
+    if options.several:
+        clusters[0]["outlier_detection"] = {"consecutive_5xx": 3, "max_ejection_percent": 67}
     if options.collector:
         clusters.append(_cluster("collector", options.collector))
     listener = {**_address(port), "filter_chains": [{"filters": [manager]}]}
@@ -43,12 +45,12 @@ def _extension(kind: str, **settings: Any) -> Json:
     return {"name": kind, "typed_config": {"@type": url, **settings}}
 
 
-def _address(port: int) -> Json:
-    return {"address": {"socket_address": {"address": HOST, "port_value": port}}}
+def _address(port: int, host: str = HOST) -> Json:
+    return {"address": {"socket_address": {"address": host, "port_value": port}}}
 
 
-def _cluster(name: str, port: int) -> Json:
-    endpoints = [{"lb_endpoints": [{"endpoint": _address(port)}]}]
+def _cluster(name: str, port: int, hosts: tuple[str, ...] = (HOST,)) -> Json:
+    endpoints = [{"lb_endpoints": [{"endpoint": _address(port, host)} for host in hosts]}]
     return {"name": name, "load_assignment": {"cluster_name": name, "endpoints": endpoints}}
 
 
@@ -65,6 +67,9 @@ def _routes(options: Options, mode: str) -> list[Json]:
             },
             "rate_limited_retry_back_off": {"reset_headers": [{"name": "retry-after"}]},
         }
+        if options.several:
+            other = _extension("extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate")
+            retry |= {"retry_host_predicate": [other], "host_selection_retry_max_attempts": 3}
         hedge = {"hedge_on_per_try_timeout": bool(options.hedge_after)}
         action = {"cluster": "u", "timeout": "60s", "retry_policy": retry, "hedge_policy": hedge}
         return {"match": match, "route": action}

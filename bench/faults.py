@@ -13,9 +13,10 @@ import json
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from bench.contenders import OURS, installed, our_policy, running
+from bench.contenders import OURS, installed, our_policy, running, tcp_balancer
 from bench.harms import HARMS
 from bench.processes import BenchError, raise_file_limit
+from bench.replicas import REPLICAS
 from bench.report import command_line, figure, positive, print_table, progress
 from bench.scene import Scene, Scores
 from bench.scenes import FAULTS
@@ -25,7 +26,7 @@ from proxy.lab.contenders import Contender
 from proxy.lab.direct import play_directly
 from proxy.lab.simulation import simulate
 
-ALL = FAULTS | HARMS
+ALL = FAULTS | HARMS | REPLICAS
 DIRECT = "direct"
 AT_ONCE = 5  # contenders, if each is one process
 
@@ -47,14 +48,18 @@ def play_for_real(scene: Scene, contender: str) -> Scores:
 
 
 async def play_over_sockets(scene: Scene, contender: str) -> Scores:
-    trial = Trial(scene.scenario())
+    trial = Trial(scene.scenario(), proxied=contender != DIRECT)
     await trial.start_upstream()
     with contextlib.ExitStack() as proxies:
-        ports = [trial.upstream_port] * scene.sidecars
+        upstream, options = trial.upstream_port, scene.options()
+        if scene.replicas.behind == "balancer":
+            upstream = proxies.enter_context(tcp_balancer(trial.hosts, upstream)).port
+        else:
+            options = dataclasses.replace(options, hosts=trial.hosts)
+        ports = [upstream] * scene.sidecars
         for _ in range(0 if contender == DIRECT else scene.hops):
             ports = [
-                proxies.enter_context(running(contender, port, scene.options())).port
-                for port in ports
+                proxies.enter_context(running(contender, port, options)).port for port in ports
             ]
         await asyncio.sleep(1)
         await trial.run(ports)

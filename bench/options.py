@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.processes import HOST
+
 
 @dataclass(frozen=True)
 class Options:
@@ -16,11 +18,16 @@ class Options:
     access_log: bool = False
     ca_file: Path | None = None  # set where the upstream speaks TLS
     collector: int | None = None  # the port of an OTLP receiver
+    hosts: tuple[str, ...] = (HOST,)  # the upstream's addresses, which share a port
 
     @property
     def give_up_ms(self) -> int:
         """For proxies that cannot hedge, the nearest thing is to time out and try again."""
         return int(1000 * (self.attempt_timeout or self.hedge_after or 60))
+
+    @property
+    def several(self) -> bool:
+        return len(self.hosts) > 1
 
     @property
     def prefixes(self) -> list[str]:

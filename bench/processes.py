@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 HOST = "127.0.0.1"
+NAME = "replicas"  # of an upstream with several addresses
 ROOT = Path(__file__).parent.parent
 START_WITHIN = 60
 
@@ -36,6 +37,23 @@ def free_port() -> int:
         if port not in _handed_out:
             _handed_out.add(port)
             return port
+
+
+def replica_hosts(count: int) -> tuple[str, ...]:
+    """Linux answers at all of 127.0.0.0/8."""
+    return (HOST,) if count == 1 else tuple(f"127.0.0.{2 + each}" for each in range(count))
+
+
+def write_hosts(file: Path, hosts: Iterable[str]) -> None:
+    """In place and in one write, since the file may be mounted and being read."""
+    with open(file, "r+" if file.exists() else "w") as opened:
+        opened.write("".join(f"{host} {NAME}\n" for host in hosts).ljust(4096, "\n"))
+
+
+def with_hosts_file(file: Path, command: Command) -> Command:
+    """The command sees this file as /etc/hosts. Nothing changes for any other process."""
+    mount = 'mount --bind "$0" /etc/hosts && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(file), *command]
 
 
 def listening(port: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from bench.options import Options
 from proxy.lab.calls import Call
 from proxy.lab.figures import Figures
-from proxy.lab.scenario import QUICK, Callers, Capacity, Incident, Scenario
+from proxy.lab.scenario import QUICK, Callers, Capacity, Incident, Replicas, Scenario
 
 Scores = dict[str, float]
 
@@ -41,12 +41,14 @@ class Scene:
     seed: int = 1
     spread: ClassVar[float] = 0
     hops: ClassVar[int] = 1
+    replicas: ClassVar[Replicas] = Replicas()
     for_peers: ClassVar[bool] = True
     bar: ClassVar[Scores] = {}
 
     def scenario(self) -> Scenario:
         parts = tuple(self.callers()), tuple(self.incidents()), self.capacity()
-        return Scenario(*parts, self.seconds, self.sidecars, hops=self.hops, seed=self.seed)
+        more: dict[str, Any] = {"hops": self.hops, "seed": self.seed, "replicas": self.replicas}
+        return Scenario(*parts, self.seconds, self.sidecars, **more)
 
     def stream(self, share: float = 1, **changes: Any) -> Callers:
         """A share of the scene's callers."""

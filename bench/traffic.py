@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 
-from bench.processes import HOST, free_port
+from bench.processes import HOST, free_port, replica_hosts
 from proxy.lab.calls import Call, draw_calls
 from proxy.lab.faults import FaultyUpstream
 from proxy.lab.scenario import Scenario
@@ -36,10 +37,14 @@ async def read_body(reader: asyncio.StreamReader, headers: dict[str, str]) -> by
 
 
 class Trial:
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, proxied: bool = True) -> None:
+        self._proxied = proxied
         self.calls = draw_calls(scenario)
         self.upstream_port = free_port()
+        self.hosts = replica_hosts(scenario.replicas.count)
+        self.hits: dict[str, list[float]] = {host: [] for host in self.hosts}
         self._closures = scenario.closures
+        self._replicas = scenario.replicas
         self._upstream = FaultyUpstream(scenario)
         self._began = time.monotonic()
         self._idle_upstream: set[asyncio.StreamWriter] = set()
@@ -50,7 +55,7 @@ class Trial:
 
     async def start_upstream(self) -> None:
         self._server = await asyncio.start_server(
-            self._serve, HOST, self.upstream_port, backlog=4096
+            self._serve, self.hosts, self.upstream_port, backlog=4096
         )
 
     async def stop_upstream(self) -> None:
@@ -82,13 +87,17 @@ class Trial:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(*GONE, asyncio.CancelledError):
-            while True:
+            host = writer.get_extra_info("sockname")[0]
+            for use in itertools.count():
                 self._idle_upstream.add(writer)
                 _, headers = await read_head(reader)
                 self._idle_upstream.discard(writer)
                 await read_body(reader, headers)
                 number = int(headers["x-call"])
-                reply = self._upstream.receive(self.calls[number], self.now())
+                self.hits[host].append(self.now())
+                call = self.calls[number]
+                call.connections += not use
+                reply = self._upstream.receive(call, self.now(), self.hosts.index(host))
                 await asyncio.sleep(reply.delay)
                 if reply.broken == "reset":
                     break
@@ -110,14 +119,18 @@ class Trial:
         text = f"{call.method} {call.path} HTTP/1.1\r\n"
         text += "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         text += "Content-Length: 2\r\n\r\n{}" if call.method == "POST" else "\r\n"
-        writer = None
+        # With keep-alive, chance would settle for good which replica a direct caller gets.
+        one_use = self._replicas.count > 1 and not self._proxied
+        writer, host = None, HOST
+        if one_use and self._replicas.behind == "name":
+            host = self.hosts[self._upstream.any_replica(call)]
         try:
             async with asyncio.timeout(call.callers.patience):
-                reader, writer = idle.pop() if idle else await asyncio.open_connection(HOST, port)
+                reader, writer = idle.pop() if idle else await asyncio.open_connection(host, port)
                 writer.write(text.encode())
                 first, headers = await read_head(reader)
                 call.ok = await read_body(reader, headers) == body_for(number) and first[1] == "200"
-            if headers.get("connection", "").lower() != "close":
+            if headers.get("connection", "").lower() != "close" and not one_use:
                 idle.append((reader, writer))
                 writer = None
         except (*GONE, ValueError):

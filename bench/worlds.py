@@ -11,6 +11,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from statistics import fmean
 
 from bench.report import positive, print_table
@@ -25,8 +26,8 @@ BAR = 98  # percent of worlds unharmed
 Judged = list[tuple[World, Comparison]]
 
 
-def judge(seed: int) -> tuple[World, Comparison]:
-    world = draw_world(seed)
+def judge(seed: int, replicas: bool = True) -> tuple[World, Comparison]:
+    world = draw_world(seed, replicas)
     return world, Comparison.of(world, *play_both_ways(world))
 
 
@@ -73,6 +74,14 @@ def policy_of(world: World) -> str:
     return "timeout.attempt" if world.attempt_timeout else "defaults"
 
 
+def upstream_of(world: World) -> str:
+    replicas = world.scenario.replicas
+    if replicas.count == 1:
+        return "one server"
+    one_sick = world.fault is not None and world.fault.replica is not None
+    return replicas.behind + (", one sick" if one_sick else "")
+
+
 def traffic_of(world: World) -> str:
     rate = sum(each.rate for each in world.scenario.callers) / world.scenario.sidecars
     return next((f"under {most}/s" for most in (0.5, 5, 50) if rate < most), "more")
@@ -98,6 +107,8 @@ def report(judged: Judged, worst: int) -> None:
     summarise("By what it hits", judged, scope_of, ["everything", "path", "method", "tenant"])
     bands = ["under 0.5/s", "under 5/s", "under 50/s", "more"]
     summarise("By each sidecar's traffic", judged, traffic_of, bands)
+    upstreams = ["one server", "name", "name, one sick", "balancer", "balancer, one sick"]
+    summarise("By upstream", judged, upstream_of, upstreams)
     summarise("By policy", judged, policy_of, ["defaults", "timeout.attempt"])
     print(
         "`harmed`, `net` and `in worlds` count worlds. `lost` is a share of the sound callers,\n"
@@ -145,20 +156,22 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--worst", type=positive, default=10, metavar="N", help="lines in a list")
     parser.add_argument("--kind", nargs="+", choices=KINDS, help="of those worlds, only these")
     parser.add_argument("--show", type=int, metavar="SEED", help="describe one world in full")
+    parser.add_argument("--one-server", action="store_true", help="no world has replicas")
     args = parser.parse_args(arguments)
     if args.show is not None:
-        show(draw_world(args.show))
+        show(draw_world(args.show, not args.one_server))
         return 0
     seeds = list(range(args.first, args.first + args.count))
     if args.kind:
         seeds = [seed for seed in seeds if draw_world(seed).kind in args.kind]
     if not seeds:
         parser.error("no world is of that kind; raise --count")
+    play = partial(judge, replicas=not args.one_server)
     if args.jobs == 1:
-        judged = [judge(seed) for seed in seeds]
+        judged = [play(seed) for seed in seeds]
     else:
         with ProcessPoolExecutor(args.jobs) as pool:
-            judged = list(pool.map(judge, seeds, chunksize=10))
+            judged = list(pool.map(play, seeds, chunksize=10))
     report(judged, args.worst)
     unharmed = sum(not each.harmed for _, each in judged)
     net = sum(not each.net_harmed for _, each in judged)
