@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import os
 
 import pytest
 import uvloop
@@ -14,6 +15,9 @@ from tests.support.sockets import Upstream, eventually
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# A forward proxy that the machine names is not for the service, nor for the tests' own clients.
+for variable in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[variable]
 
 LOOPS = {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.SelectorEventLoop}
 

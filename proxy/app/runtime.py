@@ -47,9 +47,10 @@ class Runtime:
         # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
         self._contexts: dict[bytes, SSLContext] = {}
         # They outlive their upstreams, so that a reload does not lose a name's last answer.
+        direct = (url.address for each in policy.upstreams for url in each.urls if not url.proxy)
         self._resolvers = {
             name: registry.keep((name, "resolver"), partial(SystemResolver, name))
-            for name in filter(is_name, (x.address for each in policy.upstreams for x in each.urls))
+            for name in filter(is_name, direct)
         }
         self.upstreams: dict[str, Upstream] = {
             each.name: registry.keep(
@@ -70,8 +71,9 @@ class Runtime:
             files = self.fingerprints[upstream.name]
             context = self._contexts[files] = self._contexts.get(files) or _load_tls(upstream)
         pool_for = partial(Pool, upstream, context, registry.quotas)
-        resolvers = self._resolvers
-        live = Upstream(upstream, pool_for, registry.random, lambda x: resolvers.get(x.address))
+        # Behind a forward proxy, a name is the proxy's to look up.
+        resolvers = {x: self._resolvers.get(x.address) for x in upstream.urls if not x.proxy}
+        live = Upstream(upstream, pool_for, registry.random, resolvers.get)
         registry.on_commit(live.start)
         return live
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 
 import click
 
@@ -30,10 +31,21 @@ def command(policies: tuple[str, ...], upstream: str | None) -> None:
     faulty = False
     for path in policies:
         try:
-            routes = len(load_as_run_would(path, upstream).routes)
+            settings = load_as_run_would(path, upstream)
         except PolicyError as error:
             click.echo(str(error), err=True)
             faulty = True
         else:
+            routes = len(settings.routes)
             click.echo(f"{click.format_filename(path)}: ok, {routes} route{'s' * (routes != 1)}")
+            for line in _ways_out(settings):
+                click.echo(f"  {line}")
     sys.exit(1 if faulty else 0)
+
+
+def _ways_out(settings: Settings) -> Iterator[str]:
+    for upstream in settings.upstreams:
+        for url in upstream.urls:
+            if url.proxy_reason:
+                way = f"through {url.proxy}" if url.proxy else "directly"
+                yield f"{upstream.name}: {url} is reached {way} ({url.proxy_reason})"

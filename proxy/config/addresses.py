@@ -83,7 +83,7 @@ def _admin(text: str) -> Address | bool:
     return word in ON if word in ON + OFF else parse_listener(text)
 
 
-def _url(text: str) -> WrittenUrl:
+def parse_url(text: str) -> WrittenUrl:
     text = text.strip()
     if text.lower().startswith("unix:"):
         return WrittenUrl(Url(_unix_socket(text)))
@@ -164,7 +164,7 @@ def _split_urls(text: str) -> list[str]:
 
 LISTEN = Scalar(parse_listener, "127.0.0.1:8080", str)
 ADMIN = Scalar(_admin, "127.0.0.1:9901", str)
-URLS = ListOf(Scalar(_url, "http://127.0.0.1:8000"), split=_split_urls, needs_one=True)
+URLS = ListOf(Scalar(parse_url, "http://127.0.0.1:8000"), split=_split_urls, needs_one=True)
 HOST = Scalar(_authority, "shop.example.com")
 HOST_HEADER = Scalar(_host_header, "preserve", words=_HOST_MODES, pattern=".+")
 SERVER_NAME = Scalar(parse_host, "billing.internal")

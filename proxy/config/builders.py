@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from proxy.config.places import Place, Refused
+from proxy.config.proxies import through
 from proxy.policy.settings import (
     Condition,
     FixedFallback,
@@ -69,6 +70,8 @@ def build_upstream(values: Values, place: Place) -> Upstream:
         if any(name.lower() == b"authorization" for name, _ in headers):
             place["set_headers"].fault("sets Authorization, as the URL's user does; keep one")
         values["set_headers"] = (*headers, (b"Authorization", b"Basic " + b64encode(login)))
+    if "proxy" in values:
+        values["urls"] = through(values.pop("proxy"), values["urls"], place["proxy"])
     upstream = Upstream(name="", **values)
     if upstream.tls != Tls() and not any(url.secure for url in upstream.urls):
         place["tls"].fault("has no effect on a plain URL; start the URL with https://")

@@ -5,7 +5,7 @@ The defaults are those of the classes in `proxy.policy.settings`.
 
 from typing import get_args, get_type_hints
 
-from proxy.config import addresses, builders
+from proxy.config import addresses, builders, proxies
 from proxy.config import http_values as http
 from proxy.config import values as value
 from proxy.config.shapes import Block, Key, ListOf, MapOf, Scalar
@@ -49,6 +49,7 @@ UPSTREAM = Block(
         "remove_headers": Key(http.REMOVED_HEADERS, "Headers to remove from every request."),
         "rewrite_urls": Key(SWITCH, "Point Location and Link at the proxy."),
         "tls": Key(TLS, "Certificates for https URLs."),
+        "proxy": Key(proxies.PROXY, "A forward proxy for https URLs, or off. Beats HTTPS_PROXY."),
         "max_connections": Key(count(1), "The most connections open at once."),
         "pool_idle": Key(TIMEOUT, "An unused connection is closed after this."),
         "max_connection_age": Key(TIMEOUT, "An older connection is not used again."),

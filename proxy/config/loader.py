@@ -11,6 +11,7 @@ from proxy.config.credentials import adds_credentials
 from proxy.config.document import Node, parse_document
 from proxy.config.faults import Fault, Faults, PolicyError
 from proxy.config.places import Place, Refused, Source
+from proxy.config.proxies import with_proxies
 from proxy.config.routes import RouteCompiler
 from proxy.config.shapes import Scalar, inherit
 from proxy.policy.settings import DEFAULT_NAME, MIB, Address, Settings, Upstream
@@ -158,7 +159,9 @@ def _assemble(values: Values, root: Place) -> Settings:
         settings = replace(settings, deliveries=deliveries)
     settings = _with_listeners(settings, values, root)
     _check_own_addresses(settings, places, root)
-    return settings
+    own = [each for each in (settings.listen, settings.admin) if each]
+    upstreams = tuple(with_proxies(each, own, places[each.name]) for each in upstreams)
+    return replace(settings, upstreams=upstreams)
 
 
 def _upstream_places(root: Place) -> dict[str, Place]:

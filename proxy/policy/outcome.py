@@ -35,6 +35,16 @@ class Fault(Enum):
     CONNECT_TIMEOUT = "connection_timeout", "connect", 504, "Connecting to the upstream timed out."
     TLS = "tls_protocol_error", "connect", 502, "TLS with the upstream could not be set up."
     CERTIFICATE = "tls_certificate_error", None, 502, "The upstream's certificate is not trusted."
+    PROXY_UNREACHABLE = (
+        "destination_unavailable",
+        "connect",
+        502,
+        "No connection could be made to the forward proxy.",
+    )
+    PROXY_FAILED = "destination_unavailable", "connect", 502, "The forward proxy gave no tunnel."
+    PROXY_LOGIN = "proxy_configuration_error", None, 502, "The forward proxy wants a valid login."
+    PROXY_DENIED = "http_request_denied", None, 502, "The forward proxy denies this upstream."
+    PROXY_MALFORMED = "http_protocol_error", None, 502, "The forward proxy's answer is not HTTP/1."
     RESET = "connection_terminated", "reset", 502, "The upstream closed without answering."
     CUT_SHORT = "http_response_incomplete", "reset", 502, "The upstream's response broke off."
     TIMEOUT = "http_response_timeout", "timeout", 504, "No answer came within timeout.attempt."

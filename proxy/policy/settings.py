@@ -37,11 +37,24 @@ class Address:
 
 
 @dataclass(frozen=True, slots=True)
+class Proxy:
+    """A forward proxy that speaks plain HTTP."""
+
+    address: Address
+    login: bytes | None = field(default=None, repr=False)  # user:password
+
+    def __str__(self) -> str:
+        return f"http://{self.address}"
+
+
+@dataclass(frozen=True, slots=True)
 class Url:
     address: Address
     secure: bool = False
     path: str = ""  # as written, but empty for a lone slash
     query: str = field(default="", repr=False)  # without its ?, and often a credential
+    proxy: Proxy | None = None
+    proxy_reason: str = field(default="", compare=False)  # what decided for or against one
 
     @property
     def base_path(self) -> str:

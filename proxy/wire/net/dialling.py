@@ -13,6 +13,7 @@ from proxy.engine.upstream.replica import Place
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Address, Url
 from proxy.wire.net.keepalive import keep_alive
+from proxy.wire.net.proxies import ForwardProxy, NoTunnel
 from proxy.wire.net.tls import is_certificate_error
 
 P = TypeVar("P", bound=asyncio.Protocol)
@@ -35,6 +36,7 @@ class Dialer:
         self._place = list(place)  # the one that last connected is first
         self._context = context if url.secure else None
         self._server_name = (server_name or url.address.host) if url.secure else None
+        self._proxy = ForwardProxy(url.proxy, url.address) if url.proxy else None
         self._loop = asyncio.get_running_loop()
 
     async def dial(self, protocol: Callable[[], P], timeout: float | None) -> P:
@@ -43,6 +45,8 @@ class Dialer:
                 transport, connection = await self._connect(protocol)
         except (OSError, UnicodeError) as error:
             raise DialError(_fault(error)) from None
+        except NoTunnel as error:
+            raise DialError(error.fault) from None
         # Dialling a closed local port can, rarely, connect a socket to itself.
         info = transport.get_extra_info
         if transport.is_closing() or info("sockname") == info("peername"):
@@ -56,6 +60,11 @@ class Dialer:
         context, name = self._context, self._server_name
         if address.socket_path:
             return await loop.create_unix_connection(protocol, address.socket_path)
+        if self._proxy is not None:
+            sock = await _tunnel_through(self._proxy)
+            return await loop.create_connection(
+                protocol, sock=sock, ssl=context, server_hostname=name
+            )
         if len(self._place) == 1:
             return await loop.create_connection(
                 protocol, address.host, address.port, ssl=context, server_hostname=name
@@ -65,6 +74,22 @@ class Dialer:
         sock = await start_connection(list(ways.values()), happy_eyeballs_delay=NEXT_ADDRESS_AFTER)
         self._place.sort(key=lambda each: ways[each][0] != sock.family)
         return await loop.create_connection(protocol, sock=sock, ssl=context, server_hostname=name)
+
+
+async def _tunnel_through(proxy: ForwardProxy) -> socket.socket:
+    try:
+        ways = list(map(_numeric, await proxy.addresses()))
+        sock = await start_connection(ways, happy_eyeballs_delay=NEXT_ADDRESS_AFTER)
+    except OSError as error:
+        if _fault(error) is Fault.EXHAUSTED:
+            raise
+        raise NoTunnel(Fault.PROXY_UNREACHABLE) from None
+    try:
+        await proxy.open_tunnel(sock)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
 
 
 def _numeric(address: Address) -> AddrInfoType:
