@@ -68,6 +68,20 @@ tests:
             exp_annotations:
               summary: The breaker of route orders is open
 
+  - name: an address that stays left out
+    interval: 1m
+    input_series:
+      - series: 'retry_upstream_left_out{job="app", upstream="orders", address="10.0.0.7:80"}'
+        values: 0x5 1x20
+    alert_rule_test:
+      - {alertname: RetryProxyAddressLeftOut, eval_time: 12m, exp_alerts: []}
+      - alertname: RetryProxyAddressLeftOut
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: app, upstream: orders, address: "10.0.0.7:80", severity: warning}
+            exp_annotations:
+              summary: Upstream orders does without 10.0.0.7:80
+
   - name: a spent budget
     interval: 1m
     input_series:
@@ -109,20 +123,6 @@ tests:
           - exp_labels: {job: app, route: orders, severity: warning}
             exp_annotations:
               summary: A delivery on route orders has waited over 15 minutes
-
-  - name: an address that stays left out
-    interval: 1m
-    input_series:
-      - series: 'retry_upstream_left_out{job="app", upstream="orders", address="10.0.0.7:80"}'
-        values: 0x5 1x20
-    alert_rule_test:
-      - {alertname: RetryProxyAddressLeftOut, eval_time: 12m, exp_alerts: []}
-      - alertname: RetryProxyAddressLeftOut
-        eval_time: 22m
-        exp_alerts:
-          - exp_labels: {job: app, upstream: orders, address: "10.0.0.7:80", severity: warning}
-            exp_annotations:
-              summary: Upstream orders does without 10.0.0.7:80
 
   - name: dead letters
     interval: 1m
