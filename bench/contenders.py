@@ -3,7 +3,7 @@
 Each gets one careful setup for all measurements: five retries where it can count them, backoff
 from 100 ms where it has any, and no resending of a POST. None is told the upstream's capacity.
 Where the upstream has several addresses, retry-proxy gets a name for them. The others get the list,
-and their own way of leaving out one that fails.
+and their own way of leaving one out for 30 s after three failures.
 """
 
 import contextlib
@@ -68,7 +68,11 @@ def haproxy(file: Path, port: int, upstream: int, options: Options) -> Command:
     table = file.with_suffix(".map")
     table.write_text("".join(f"{each}/ {each[1:]}\n" for each in options.prefixes))
     choice = f"use_backend %[path,map_beg({table},rest)]" if options.routes else ""
-    watch = "check observe layer7 error-limit 3 on-error mark-down" if options.several else ""
+    watch = (
+        "check downinter 15s observe layer7 error-limit 3 on-error mark-down"
+        if options.several
+        else ""
+    )
     servers = "  balance roundrobin\n  option redispatch 1\n" if options.several else ""
     servers += "".join(f"  server {x} {x}:{upstream} {tls} {watch}\n" for x in options.hosts)
     backends = "".join(
@@ -113,7 +117,9 @@ http {{ {folders} keepalive_requests 100000000; client_max_body_size 0; {http} }
 def nginx(file: Path, port: int, upstream: int, options: Options) -> Command:
     six_tries = f"server {HOST}:{upstream} max_fails=0; " * 6
     if options.several:
-        each_once = "".join(f"server {host}:{upstream} max_fails=3; " for host in options.hosts)
+        each_once = "".join(
+            f"server {host}:{upstream} max_fails=3 fail_timeout=30s; " for host in options.hosts
+        )
         six_tries = each_once * (6 // len(options.hosts))
     scheme, tls = "http", ""
     if options.ca_file:
@@ -142,7 +148,7 @@ def nginx(file: Path, port: int, upstream: int, options: Options) -> Command:
 def caddy(file: Path, port: int, upstream: int, options: Options) -> Command:
     """Tried with Caddy 2.11. Debian 12's Caddy 2.6 cannot retry on a status."""
     targets = " ".join(f"{host}:{upstream}" for host in options.hosts)
-    watch = "fail_duration 10s\n max_fails 3\n unhealthy_status 5xx" if options.several else ""
+    watch = "fail_duration 30s\n max_fails 3\n unhealthy_status 5xx" if options.several else ""
     handlers = "".join(
         f"""
   reverse_proxy {each}/* {targets} {{
