@@ -161,13 +161,22 @@ async def test_one_dead_connection_casts_doubt_on_those_as_old(fault, numbers):
 
 
 @virtual
-async def test_a_post_trusts_an_idle_connection_as_far_as_a_get_has_shown():
+async def test_a_post_trusts_an_idle_connection_as_far_as_others_have_lasted():
     rig, dials = Named(script(200), numbers=[0]), []
     for gap, method in [(0, "GET"), (2, "POST"), (5, "GET"), (3.9, "POST"), (4.1, "POST")]:
         await asyncio.sleep(gap)
         await rig.call(method)
         dials.append(rig.dials)
     assert dials == [1, 2, 2, 2, 3]
+
+
+@virtual
+async def test_posts_alone_show_how_long_a_connection_lasts():
+    rig = Named(script(200), numbers=[0])
+    await rig.call("POST")
+    await asyncio.sleep(3)
+    await rig.traffic(0.5, 20, posts)
+    assert rig.dials == 2
 
 
 @virtual

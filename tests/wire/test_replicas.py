@@ -92,6 +92,16 @@ async def test_a_pooled_connection_serves_while_no_new_one_can_be_made(upstream,
     assert [each.status for each in answers] == [200] * 3
 
 
+async def test_a_close_while_idle_takes_back_what_was_learnt(upstream, proxy):
+    up = await upstream()
+    service = await proxy(up)
+    await ask(service.port)
+    pool_of(service).outlasted(1000)
+    assert pool_of(service).cautious_idle == 15
+    up.peers[0].close()
+    await eventually(lambda: pool_of(service).cautious_idle < 15)
+
+
 async def test_upstream_connections_have_keep_alive(upstream, proxy):
     service = await proxy(await upstream())
     await ask(service.port)

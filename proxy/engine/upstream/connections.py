@@ -143,6 +143,9 @@ class Connections(ABC):
         """It takes the place of one that is too old, so the pool does not grow."""
         now = attempt.started_at
         if stale := next((each for each in self.idle if now >= each.fresh_until), None):
+            # A close from before the dial would have been read by now, even after a pause.
+            if not (stale.doubted or stale.is_closing()):
+                self.outlasted(now - stale.idle_since)
             stale.abort()
         if attempt.earlier and self.idle:
             patience = min(MAKE_WAY_AFTER, (attempt.timeout.attempt or FOREVER) / 2)
@@ -165,7 +168,7 @@ class Connections(ABC):
             link.retire()
 
     def outlasted(self, seconds: float) -> None:
-        """A connection still worked after being idle for so long."""
+        """A connection was still open after being idle for so long."""
         safe = min(LONGEST_CAUTIOUS_IDLE, SAFE_SHARE * seconds)
         self.cautious_idle = max(self.cautious_idle, safe)
 
