@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import inf
 
 from proxy.cli.worst_case import WorstCase, worst_case
-from proxy.policy.backoff import delay
+from proxy.policy.backoff import delay, stretched
 from proxy.policy.durations import format_duration
 from proxy.policy.retry import Traits
 from proxy.policy.settings import (
@@ -26,6 +26,8 @@ def forecast(policy: Policy, traits: Traits, fallback: Upstream | None) -> Itera
     retries = policy.retry.max_retries
     waits = _wait_ranges(policy.backoff, retries)
     backoff = sum(high for _, high in waits)
+    if retries:
+        yield "schedule", _stretch(policy)
     yield from _schedule(waits)
     if retries:
         yield "all backoff", f"at most {format_duration(backoff)}"
@@ -42,6 +44,17 @@ def forecast(policy: Policy, traits: Traits, fallback: Upstream | None) -> Itera
             f"a failing upstream gets {budget.burst} retries from this route, then "
             f"{budget.min_per_second:g} a second and {budget.ratio:g} for each success",
         )
+
+
+def _stretch(policy: Policy) -> str:
+    if not (policy.backoff.stretch and policy.breaker):
+        return "as below; backoff.stretch is off"
+    retries, spans = (
+        policy.retry.max_retries,
+        (policy.breaker.max_wait, policy.timeout.total or inf),
+    )
+    last = format_duration(stretched(retries, retries, 0, *spans))
+    return f"stretched: as below after a success, or else spread out so that the last is at {last}"
 
 
 def _wait_ranges(backoff: Backoff, retries: int) -> list[tuple[float, float]]:

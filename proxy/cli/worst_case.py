@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import inf
 
 from proxy.engine.buffering import FOR_A_SEARCH
+from proxy.policy.breaker.latency import GRACE
 from proxy.policy.classify import knows_unprocessed
 from proxy.policy.retry import Traits, fallback_policy
 from proxy.policy.settings import Policy, Upstream
@@ -22,6 +23,7 @@ def worst_case(
     """`backoff` is the most that all the waits before retries add up to."""
     retry = policy.retry
     held = policy.breaker.max_wait if policy.breaker else 0
+    held += min(GRACE, held)
     told = retry.max_retry_after if retry.max_retries or policy.rate_limit else 0
     between = backoff + held + told
     repeats = traits.repeatable or knows_unprocessed(retry)

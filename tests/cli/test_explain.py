@@ -44,6 +44,19 @@ def test_the_schedule_doubles_up_to_the_cap(rows):
     assert shown["worst load"].startswith("8 copies")
 
 
+@pytest.mark.parametrize(
+    ("keys", "ending"),
+    [
+        ("", "the last is at 10s"),
+        ("timeout: {total: 4s}", "the last is at 3s"),
+        ("retry: {max_retries: 2}", "backoff.stretch is off"),
+        ("backoff: {base: 1s, stretch: on}, breaker: {max_wait: 20s}", "the last is at 20s"),
+    ],
+)
+def test_it_says_whether_the_schedule_is_stretched(rows, keys, ending):
+    assert rows(keys)["schedule"].endswith(ending)
+
+
 def test_a_long_schedule_is_cut_short(rows):
     shown = rows("retry: {max_retries: 5000}")
     assert shown["retry 5000"] == "after 0s to 30s"
@@ -52,7 +65,7 @@ def test_a_long_schedule_is_cut_short(rows):
 
 def test_the_worst_wait_adds_attempts_backoff_holding_and_retry_after(rows):
     keys = "retry: {max_retries: 1}, backoff: {base: 1s}, timeout: {attempt: 3s}"
-    assert rows(keys)["worst wait"].startswith(f"{2 * (2 + 3) + 1 + (2 + 10) + 30}s ")
+    assert rows(keys)["worst wait"].startswith(f"{2 * (2 + 3) + 1 + (2 + 10.45) + 30}s ")
 
 
 def test_the_worst_wait_adds_the_time_for_a_body_that_a_condition_searches(rows):

@@ -362,3 +362,41 @@ async def test_a_sound_tenant_on_a_broken_ones_path_goes_as_a_probe(method, tena
     assert not failed(sound)
     assert max(each.record.held for each in sound) < 0.6
     await broken
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        lambda n: {"method": "POST", "path": f"/users/{n}/orders"},
+        lambda n: {"method": "POST", "path": f"/users/{n}/avatar"},
+        lambda n: {"path": f"/users/{n}"},
+    ],
+)
+@virtual
+async def test_a_kind_of_request_that_has_not_failed_is_never_locked_out(sound):
+    def answer(attempt):
+        request = attempt.request
+        return 503 if request.method == "GET" and request.path.endswith("avatar") else 200
+
+    rig = Rig(answer)
+    broken = asyncio.create_task(rig.traffic(20, 30, lambda n: {"path": f"/users/{n}/avatar"}))
+    await until(1)
+    calls = await rig.traffic(1, 28, sound)
+    assert {(each.status, each.record.held) for each in calls} == {(200, 0)}
+    assert sum(len(each.copies) for each in await broken) < 150
+
+
+@virtual
+async def test_probes_need_no_room_to_wait():
+    rig = Rig(down_until(2), limits=Limits(waiting=5))
+    rig.registry.quotas.waiting.add(5)  # as another route's callers would
+    calls = await rig.traffic(50, 4)
+    assert rig.breaker.machine.streaks.openings == 1
+    assert not failed(each for each in calls if each.began > 2.4)
+
+
+@virtual
+async def test_the_log_names_what_the_failures_have_in_common(caplog):
+    rig = Rig(lambda attempt: 503 if attempt.request.path.endswith("avatar") else 200)
+    await rig.traffic(20, 1, lambda n: {"path": f"/users/{n}/avatar", "patience": 0.5})
+    assert [each.fields["prefix"] for each in caplog.records] == ["/users/*/avatar"]

@@ -68,8 +68,9 @@ class Breaker:
     async def take(self, claim: Claim, visit: Visit) -> Stop | None:
         """A caller that is let through at once, as a probe may be, needs no room to wait."""
         self._check_addresses()
-        may_go = self.machine.ask(visit, claim.retry, self._random.random(), self._loop.time())
-        self._advance()
+        now = self._loop.time()
+        may_go = self.machine.ask(visit, claim.retry, self._random.random(), now)
+        self._advance(now)
         if may_go is not None:
             claim.grant(Pass(partial(self._give_back, visit)))
             return None if may_go else Stop.BREAKER
@@ -89,12 +90,12 @@ class Breaker:
         return self.machine.outlook(visit, self._loop.time())
 
     def reachable(self) -> None:
-        self.machine.reachable(self._loop.time())
-        self._advance()
+        self.machine.reachable(now := self._loop.time())
+        self._advance(now)
 
     def ended(self, visit: Visit, attempt: Sent, ending: Ending) -> None:
-        self.machine.ended(visit, attempt, ending, self._loop.time())
-        self._advance()
+        self.machine.ended(visit, attempt, ending, now := self._loop.time())
+        self._advance(now)
 
     def _check_addresses(self) -> None:
         if self._addresses and (since := self.down_since) is not None:
@@ -103,10 +104,10 @@ class Breaker:
 
     def _give_back(self, visit: Visit) -> None:
         if self.machine.release.uncount(visit):
-            self._advance()
+            self._advance(self._loop.time())
 
-    def _advance(self) -> None:
-        verdicts, news = self.machine.advance(now := self._loop.time())
+    def _advance(self, now: float) -> None:
+        verdicts, news = self.machine.advance(now)
         for opening, opened in news:
             self._tell(opening.prefix, opened)
         for visit, may_go in verdicts.items():
@@ -121,7 +122,7 @@ class Breaker:
 
     def _on_timer(self) -> None:
         self._timer, self._wakes_at = None, FOREVER
-        self._advance()
+        self._advance(self._loop.time())
 
     def _tell(self, prefix: str | None, opened: bool) -> None:
         about = {"cause": "unreachable"} if prefix is None else {"prefix": prefix}

@@ -5,6 +5,8 @@ from proxy.policy.durations import FOREVER
 
 # Evidence this old, in seconds, says nothing about now.
 MEMORY = 30.0
+# Seconds for one more probe and its answer, for a caller whose time is up.
+GRACE = 0.45
 # Something is slow if it takes this many times as long as usual, plus a margin for noise.
 SLOW_FACTOR = 2
 SLOW_MARGIN = 0.05

@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 
@@ -39,18 +38,12 @@ class Line:
     def __init__(self, streak: Streak) -> None:
         self.streak = streak
         self._groups: dict[Rank, OrderedDict[Visit, None]] = {}
-        self._ranks: dict[Visit, Rank] = {}
+        self.waiting: dict[Visit, Rank] = {}
         self._draw = 0.0
-
-    def __len__(self) -> int:
-        return len(self._ranks)
-
-    def __iter__(self) -> Iterator[Visit]:
-        return iter(self._ranks)
 
     def add(self, visit: Visit, now: float) -> float:
         """Gives the time at which its retry comes due, and it is to be added again."""
-        if visit in self._ranks:
+        if visit in self.waiting:
             self.remove(visit)
         streak, since, due = self.streak, visit.troubled_since, now
         is_last = visit.retry == visit.max_retries
@@ -62,12 +55,12 @@ class Line:
             rank = Rank.EARLY if now < due else Rank.LAST_RETRY if is_last else Rank.RETRY
         else:
             rank = Rank.UNTRIED if visit.repeatable or now >= streak.horizon else Rank.ONLY_TRY
-        self._ranks[visit] = rank
+        self.waiting[visit] = rank
         self._groups.setdefault(rank, OrderedDict())[visit] = None
         return due if now < due else FOREVER
 
     def remove(self, visit: Visit) -> None:
-        rank = self._ranks.pop(visit)
+        rank = self.waiting.pop(visit)
         del self._groups[rank][visit]
         if not self._groups[rank]:
             del self._groups[rank]
@@ -76,7 +69,7 @@ class Line:
         streak, ranks = self.streak, self._groups.keys()
         looked_at, horizon = streak.looked_at, streak.horizon
         age = max(0, looked_at - streak.began) if streak.requests > 1 or streak.opening else 0
-        gap = math.sqrt(PROBE_COST * age / len(self))
+        gap = math.sqrt(PROBE_COST * age / len(self.waiting))
         if ranks & _NEW or looked_at >= horizon:
             gap = min(gap, LONGEST_GAP)
         at = looked_at + gap * (1 - GAP_JITTER * self._draw)

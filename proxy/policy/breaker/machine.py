@@ -21,18 +21,15 @@ import heapq
 from collections.abc import Collection
 from enum import Enum, auto
 from itertools import count
-from typing import NamedTuple
 
 from proxy.policy import settings
-from proxy.policy.breaker.latency import SLOW_MARGIN, UsualLatency
+from proxy.policy.breaker.latency import GRACE, SLOW_MARGIN, UsualLatency
 from proxy.policy.breaker.line import Line
 from proxy.policy.breaker.release import Release
 from proxy.policy.breaker.streaks import Opening, Streak, Streaks
 from proxy.policy.breaker.visit import Ending, Failed, Outlook, Sent, Visit
 from proxy.policy.durations import FOREVER
 
-# Seconds for one more probe and its answer, for a caller whose time is up.
-GRACE = 0.45
 # A caller who outstays those that left by this factor may wait for a slow answer, so it is sent.
 PATIENT = 1.25
 # The backlog holds a caller for at most this many times as long as it had waited. A limit that
@@ -46,11 +43,6 @@ class State(Enum):
     OPEN = auto()
     UNREACHABLE = auto()
     OVERLOADED = auto()
-
-
-class Actions(NamedTuple):
-    verdicts: dict[Visit, bool]  # whether each may go
-    news: list[tuple[Opening, bool]]  # whether each has opened, or else closed
 
 
 class Machine:
@@ -92,7 +84,7 @@ class Machine:
 
     def ask(self, visit: Visit, retry: int, draw: float, now: float) -> bool | None:
         """Whether it may go. None if it must wait for a verdict, or else `leave`."""
-        visit.asks(retry, draw, now)
+        visit.retry, visit.draw, visit.asked_at = retry, draw, now
         self._place(visit, now)
         self._catch_up(now)
         return self._verdicts.pop(visit, None)
@@ -102,7 +94,7 @@ class Machine:
         self.release.backlog.pop(visit, None)
         if line := self._line_of.pop(visit, None):
             line.remove(visit)
-            if not line:
+            if not line.waiting:
                 del self._lines[line.streak]
                 self._due.pop(line, None)
 
@@ -113,7 +105,7 @@ class Machine:
             self.release.answered(visit, now - sent)
             self._end(self.streaks.succeeded(visit.marks, sent, now, answered=True), now)
             return
-        visit.troubled(now)
+        visit.troubled_since = min(visit.troubled_since, now)
         left = ending is Ending.ABANDONED
         if ending is Ending.NO_NEWS or (left and not self.usual.overdue(attempt, now)):
             return
@@ -122,7 +114,7 @@ class Machine:
         self._end(self.streaks.outlasted(now), now)
         for streak in self.streaks.failed(visit, failed, sent, now):
             if sent >= streak.horizon and not (left or streak.cause.left):
-                for waiter in [x for x in self._lines.get(streak, ()) if x.asked_at <= sent]:
+                for waiter in [x for x in self._waiting(streak) if x.asked_at <= sent]:
                     self._decide(waiter, False)
 
     def unreachable(self, since: float) -> None:
@@ -137,21 +129,21 @@ class Machine:
             self.release.begin(None, now)
             self._replay(self.release.backlog, now)
 
-    def advance(self, now: float) -> Actions:
-        """Call it after each event, and at `next_at`."""
+    def advance(self, now: float) -> tuple[dict[Visit, bool], list[tuple[Opening, bool]]]:
+        """Who may go or not, and what opened or closed. Call it after events, and at `next_at`."""
         self._catch_up(now)
         verdicts, self._verdicts = self._verdicts, {}
-        return Actions(verdicts, self.streaks.take_news())
+        return verdicts, self.streaks.take_news()
 
     @property
     def next_at(self) -> float:
-        at = min(self.streaks.next_expires_at, self.release.ends_at)
+        at = self.streaks.next_expires_at
         if self._lines:
             at = min(at, self.streaks.next_outlasts_at)
         return min(at, self._heap[0][0]) if self._due else at
 
     def _catch_up(self, now: float) -> None:
-        self._end(self.streaks.outlasted(now) + self.streaks.expired(now, self._lines), now)
+        self._end(self.streaks.outlasted(now) + self.streaks.expired(now), now)
         while self._heap and (self._heap[0][0] <= now or not self._due):
             at, _, item = heapq.heappop(self._heap)
             if self._due.get(item) == at:
@@ -163,19 +155,17 @@ class Machine:
 
     def _place(self, visit: Visit, now: float) -> None:
         state, streak = self.state_of(visit)
-        if streak is not None:
-            self._hold(visit, streak, now)
-        elif state is not State.CLOSED:
-            self._queue(visit, now)
-        elif self.release.is_full:
+        if state is not State.CLOSED:
+            visit.troubled_since = min(visit.troubled_since, now)
+            self._hold(visit, streak, now) if streak else self._queue(visit)
+        elif self.release.is_full:  # it takes the next free place, or soon goes anyway
             self.release.backlog[visit] = None
             self.release.backlog.move_to_end(visit, last=False)
             self._look_at(visit, now + SLOW_MARGIN)
         else:
             self._go(visit, now)
 
-    def _queue(self, visit: Visit, now: float) -> None:
-        visit.troubled(now)
+    def _queue(self, visit: Visit) -> None:
         self.release.backlog[visit] = None
         self._look_at(visit, self._waits_until(visit, self.release.cause))
 
@@ -217,12 +207,12 @@ class Machine:
     def _probe(self, line: Line, now: float) -> None:
         if now >= line.next_probe_at():
             self._go(line.choose_probe(), now, probe=True)
-        if line:
+        if line.waiting:
             self._look_at(line, line.next_probe_at())
 
     def _end(self, streaks: list[Streak], now: float) -> None:
         for streak in streaks:
-            waiters = list(self._lines.get(streak, ()))
+            waiters = self._waiting(streak)
             if waiters and streak.opening and not self.release.backlog:
                 self.release.begin(streak.cause, now)
             for visit in waiters:
@@ -230,14 +220,17 @@ class Machine:
                 if other := self.streaks.open_for(visit):
                     self._hold(visit, other, now)
                 elif self.release.cause or (streak.opening and visit.asked_at <= streak.failed_at):
-                    self._queue(visit, now)
+                    self._queue(visit)
                 else:
                     self._go(visit, now)
             self._replay([each for each in waiters if each in self.release.backlog], now)
 
+    def _waiting(self, streak: Streak) -> list[Visit]:
+        return list(self._lines[streak].waiting) if streak in self._lines else []
+
     def _go(self, visit: Visit, now: float, probe: bool = False) -> None:
-        visit.goes(probe)
-        self.streaks.look(visit, now, self._lines)
+        visit.probe = probe
+        self.streaks.look(visit, now)
         self._decide(visit, True)
         if not probe:
             self.release.count(visit)

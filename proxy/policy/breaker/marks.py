@@ -7,7 +7,6 @@ configured: every part of the head is a mark, and the failures show which parts 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 from proxy.policy.settings import Field
 
@@ -75,7 +74,5 @@ class Profile:
 def common_path(paths: Iterable[str]) -> str:
     """For people: `/users/1/avatar` and `/users/2/avatar` give `/users/*/avatar`."""
     columns = zip(*map(segments_of, paths), strict=False)
-    shared = [each[0] if len(set(each)) == 1 else None for each in columns]
-    unshared_end = len(list(takewhile(lambda each: each is None, reversed(shared))))
-    kept = shared[: len(shared) - unshared_end]
-    return "/" + "/".join("*" if each is None else each for each in kept)
+    shared = "/".join(each[0] if len(set(each)) == 1 else "*" for each in columns)
+    return "/" + shared.rstrip("/*")

@@ -42,13 +42,9 @@ class Release:
         """Whether the backlog has taken the room that a new caller would have had."""
         return bool(self.backlog) and len(self._levels) + 1 >= self._wall
 
-    @property
-    def ends_at(self) -> float:
-        return self._moved_at + MEMORY if self.active and not self.backlog else FOREVER
-
     def next_out(self, now: float) -> Visit | None:
         """After timeouts the newest goes first, as the oldest are about to give up."""
-        if now >= self.ends_at:
+        if not self.backlog and now >= self._moved_at + MEMORY:
             self.active, self.overloaded, self.cause = False, False, None
         if not self.backlog or len(self._levels) + 1 > self._size:
             return None

@@ -5,11 +5,10 @@ of answers would show an outage in mere flakiness, and hide the start of a real 
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from proxy.policy.breaker.latency import MEMORY, slow_after
+from proxy.policy.breaker.latency import GRACE, MEMORY, slow_after
 from proxy.policy.breaker.marks import ENDPOINT, REPEATS, ROUTE, Mark, Marks, Profile, common_path
 from proxy.policy.breaker.visit import Ending, Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
@@ -25,8 +24,9 @@ MIXED_FACTOR = 3
 class Runs(NamedTuple):
     """How mixed a mark's results are. It is forgotten after `failures` successes in a row."""
 
-    longest: int = 0  # of failures
-    successes: int = 0
+    longest: int  # of failures
+    successes: int
+    at: float
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +45,7 @@ class Streak:
     max_wait: float
     began: float  # when its first failure was sent
     noticed: float  # when that failed
-    looked_at: float = 0  # when a request with its mark was last sent
+    looked_at: float  # when a request with its mark was last sent
     failed_at: float = 0  # when its latest failure was sent
     touched: float = 0
     requests: int = 0  # different ones, however they failed
@@ -98,16 +98,17 @@ class Streaks:
         return _oldest_like(visit, [each for each in general if each.began <= visit.last_failed])
 
     def hold(self, visit: Visit, now: float) -> None:
-        visit.troubled(now)
         for streak in self._of(visit.marks):
+            self._touch(streak, now)
             if streak.horizon == FOREVER:
                 streak.horizon = max(streak.noticed, visit.troubled_since) + self._max_wait
 
-    def look(self, visit: Visit, now: float, in_use: Container[Streak]) -> None:
+    def look(self, visit: Visit, now: float) -> None:
         for streak in self._of(visit.marks):
-            if now - streak.touched > self._max_wait and streak not in in_use:
-                streak.horizon = FOREVER  # it may have ended unseen, and this be another fault
-            self._touch(streak, now, now, visit.probe)
+            self._touch(streak, now)
+            # New requests stand in for probes only at first: some upstreams fail all first tries.
+            if visit.probe or streak.length < self._failures:
+                streak.looked_at = now
 
     def sent(self, marks: Marks, attempt: Sent) -> None:
         self._pending[attempt] = marks
@@ -117,14 +118,15 @@ class Streaks:
         self._failure_times.extend([] if failed.left else [failed.waited])
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
         marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
-        streaks = [self._table.get(x) or Streak(x, self._max_wait, sent, now) for x in marks]
+        streaks = [self._table.get(x) or Streak(x, self._max_wait, sent, now, sent) for x in marks]
         for streak in streaks:
-            self._touch(self._table.setdefault(streak.mark, streak), sent, now)
+            self._touch(self._table.setdefault(streak.mark, streak), now)
             streak.failed_at = max(streak.failed_at, sent)
             if visit.last_failed < streak.began or not streak.requests:
                 streak.add(failed)
-        visit.failed(sent)
-        if ripe := list(filter(self._should_open, streaks)):
+        visit.last_failed = sent
+        long = [each for each in streaks if each.length >= self._failures and not each.opening]
+        if ripe := [x for x in long if x.length >= MIXED_FACTOR * self._longest_run(x.mark, now)]:
             known = self.open_for(visit)
             paths = (each.path for each in ripe[0].failures)
             opening = (known and known.opening) or Opening(common_path(paths))
@@ -135,18 +137,19 @@ class Streaks:
 
     def succeeded(self, marks: Marks, sent: float, now: float, answered: bool) -> list[Streak]:
         """Gives the streaks that this ends."""
-        ended = [
-            self._drop(x)
-            for x in self._of(marks)
-            if sent >= x.began and (answered or not x.cause.left)
-        ]
-        for mark, length in ((each.mark, min(each.length, SAMPLES)) for each in ended):
-            if mark in self._runs or MIXED_FACTOR * length > self._failures:
-                self._runs[mark] = Runs(max(length, self._runs.get(mark, Runs()).longest))
-        for mark in self._runs.keys() & marks.items() if answered else ():
-            longest, successes = self._runs.pop(mark)
-            if successes < self._failures and len(self._runs) < MOST_STREAKS:
-                self._runs[mark] = Runs(longest, successes + (mark not in self._table))
+        like = [each for each in self._of(marks) if sent >= each.began]
+        ended = [self._drop(each) for each in like if answered or not each.cause.left]
+        for streak in ended:
+            longest = max(min(streak.length, SAMPLES), self._longest_run(streak.mark, now))
+            if MIXED_FACTOR * longest > self._failures:
+                self._runs[streak.mark] = Runs(longest, 0, now)
+        for mark in self._runs.keys() & marks.items():
+            longest, successes, at = self._runs.pop(mark)
+            successes += answered and mark not in self._table
+            if successes <= self._failures:
+                self._runs[mark] = Runs(longest, successes, at)
+        if len(self._runs) > MOST_STREAKS:
+            self._runs.clear()
         return ended
 
     def outlasted(self, now: float) -> list[Streak]:
@@ -166,20 +169,16 @@ class Streaks:
         since = (first.written_at or first.started_at) if first else FOREVER
         return since + slow_after(max(self._failure_times))
 
-    def expired(self, now: float, in_use: Container[Streak]) -> list[Streak]:
+    def expired(self, now: float) -> list[Streak]:
         ended = []
-        for _ in range(len(self._table)):
-            if now < self.next_expires_at and len(self._table) <= MOST_STREAKS:
-                break
-            if (streak := next(iter(self._table.values()))) in in_use:
-                self._touch(streak, streak.looked_at, now)
-            else:
-                ended.append(self._drop(streak))
+        while now >= self.next_expires_at or len(self._table) > MOST_STREAKS:
+            ended.append(self._drop(next(iter(self._table.values()))))
         return ended
 
     @property
     def next_expires_at(self) -> float:
-        return next(iter(self._table.values())).touched + MEMORY if self._table else FOREVER
+        oldest = next(iter(self._table.values()), None)
+        return oldest.touched + self._max_wait + MEMORY if oldest else FOREVER
 
     def announce(self, opening: Opening, opened: bool) -> None:
         self.openings += opened
@@ -193,10 +192,9 @@ class Streaks:
     def _of(self, marks: Marks) -> list[Streak]:
         return list(filter(None, map(self._table.get, marks.items())))
 
-    def _touch(self, streak: Streak, sent: float, now: float, probe: bool = False) -> None:
-        # New requests stand in for probes only at first: some upstreams fail every first attempt.
-        if probe or streak.length < self._failures:
-            streak.looked_at = max(streak.looked_at, sent)
+    def _touch(self, streak: Streak, now: float) -> None:
+        if now - streak.touched > self._max_wait + GRACE:
+            streak.horizon = FOREVER  # it may have ended unseen, and this be another fault
         streak.touched = now
         self._table.move_to_end(streak.mark)
 
@@ -210,9 +208,9 @@ class Streaks:
             self.announce(opening, opened=change > 0)
         opening.streaks += change
 
-    def _should_open(self, streak: Streak) -> bool:
-        longest = self._runs.get(streak.mark, Runs()).longest
-        return not streak.opening and streak.length >= max(self._failures, MIXED_FACTOR * longest)
+    def _longest_run(self, mark: Mark, now: float) -> int:
+        runs = self._runs.get(mark)
+        return runs.longest if runs and now - runs.at < MEMORY else 0
 
 
 def _oldest_like(visit: Visit, streaks: list[Streak]) -> Streak | None:

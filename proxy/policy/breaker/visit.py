@@ -20,24 +20,13 @@ class Visit:
     repeatable: bool
     stretch: bool
 
+    # The breaker's own notes.
     retry: int = 0  # which one it has asked to send
     draw: float = 0  # for jitter
     asked_at: float = 0
     probe: bool = False
     troubled_since: float = FOREVER  # when it first failed, or was held
     last_failed: float = -FOREVER  # when that attempt was sent
-
-    def asks(self, retry: int, draw: float, now: float) -> None:
-        self.retry, self.draw, self.asked_at = retry, draw, now
-
-    def goes(self, probe: bool) -> None:
-        self.probe = probe
-
-    def troubled(self, now: float) -> None:
-        self.troubled_since = min(self.troubled_since, now)
-
-    def failed(self, sent: float) -> None:
-        self.last_failed = sent
 
 
 class Sent(Protocol):
