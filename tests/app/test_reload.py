@@ -159,6 +159,30 @@ async def test_what_did_not_change_keeps_its_state(mounted, upstream):
     assert after["edited"].gate.breaker is not before["edited"].gate.breaker
 
 
+async def test_a_refused_reload_changes_no_limit(mounted, upstream, tmp_path):
+    async def hang(peer, message):
+        await asyncio.Event().wait()
+
+    app = await upstream(hang)
+    await mounted.start({"upstream": app.url, "defaults": {"bulkhead": {"max_in_flight": 2}}})
+    (tmp_path / "store.db").write_text("not a store")
+    await mounted.change(
+        {
+            "upstream": app.url,
+            "defaults": {"bulkhead": {"max_in_flight": 50}},
+            "limits": {"waiting": 1},
+            "routes": [{"match": {"prefix": "/hooks"}, "deliver": "on"}],
+            "deliveries": {"store": str(tmp_path / "store.db")},
+        }
+    )
+    assert "not a retry-proxy store" in mounted.telemetry.reload_error
+    callers = [await opened(mounted.port, request()) for _ in range(20)]
+    await eventually(lambda: mounted.service.registry.quotas.waiting.used == 18)
+    await eventually(lambda: len(app.requests) == 2)
+    for caller in callers:
+        caller.close()
+
+
 async def test_the_connections_of_a_replaced_upstream_are_closed(mounted, upstream):
     old = await upstream()
     await mounted.start({"upstream": old.url})

@@ -100,6 +100,15 @@ async def test_a_write_that_may_have_run_is_never_reported_as_not_run(steps):
     assert b'"outcome": "unknown"' in call.response.body
 
 
+@pytest.mark.parametrize("denial", [408, 429])
+@pytest.mark.parametrize("lost_track", [502, 504])
+@virtual
+async def test_a_put_that_a_gateway_lost_track_of_is_never_reported_as_not_run(lost_track, denial):
+    call = await Rig(script(lost_track, denial)).call("PUT")
+    assert call.status in (502, 504)
+    assert call.says.endswith("outcome=unknown")
+
+
 @virtual
 async def test_a_409_after_a_lost_put_gives_way_though_409_is_not_retried():
     call = await Rig(script(Fault.RESET, 409)).call("PUT")
