@@ -218,7 +218,7 @@ class AttemptLoop:
             self.eventful = True
             self.ledger.record(failure)
             attempt.judged(failure)
-        if failure or route.upstream.sole is None or (response and response.status >= 500):
+        if response is None or failure or response.status >= 500 or route.upstream.sole is None:
             route.upstream.report(attempt, may_mark_down=not route.settings.passthrough)
         gate = route.gate
         if gate.breaker is not None:

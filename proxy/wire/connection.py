@@ -7,7 +7,6 @@ left over. In any other case it is closed, so no response can reach the wrong re
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -23,6 +22,7 @@ from proxy.wire.download import Download
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.tls import is_certificate_error
+from proxy.wire.outbound import HeadWriter
 from proxy.wire.outbox import Outbox
 from proxy.wire.responses import ResponseReader
 from proxy.wire.tunnel import Upgraded
@@ -33,7 +33,7 @@ class Shared:
     """What the connections to one address share."""
 
     quotas: Quotas
-    head: Callable[[Attempt], bytes]
+    writer: HeadWriter
     links: LinkRewriter | None
     outbox: Outbox
 
@@ -58,7 +58,7 @@ class Connection(Link, asyncio.Protocol):
         self._timer_at = FOREVER
 
     def send(self, attempt: Attempt) -> None:
-        request, head = attempt.request, self._shared.head(attempt)
+        request, head = attempt.request, self._shared.writer.head(attempt)
         self.uses += 1
         self._attempt = attempt
         attempt.abort, attempt.link = self.abort, self

@@ -29,7 +29,7 @@ class Pool(Connections):
         super().__init__(upstream, url.nearby)
         writer = HeadWriter(upstream, url)
         links = LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
-        shared = Shared(quotas, writer.head, links, Outbox())
+        shared = Shared(quotas, writer, links, Outbox())
         self._new_connection = partial(Connection, self, shared)
         self._dialer = Dialer(url, place, upstream.tls.server_name, context)
         self._dialling: set[asyncio.Task[None]] = set()

@@ -49,7 +49,6 @@ class Link(ABC):
         self.idle_since = -FOREVER
         self.expires_at = FOREVER
         self.fresh_until = -FOREVER  # for requests that cannot be repeated
-        self.doubted = False
         self._retires_at = pool.loop.time() + pool.max_age
         self._woken_after = 0.0
 
@@ -68,9 +67,12 @@ class Link(ABC):
             return False
         if self._woken_after:
             pool.outlasted(self._woken_after)
-        self.idle_since, self.doubted, self._woken_after = now, False, 0.0
-        self.expires_at = ends = now + most if now + most < self._retires_at else self._retires_at
-        self.fresh_until = now + pool.cautious_idle if now + pool.cautious_idle < ends else ends
+            self._woken_after = 0.0
+        self.idle_since = now
+        # Every request comes this way, and `min` is slow.
+        ends, fresh = now + most, now + pool.cautious_idle
+        self.expires_at = ends = ends if ends < self._retires_at else self._retires_at
+        self.fresh_until = fresh if fresh < ends else ends
         pool.idle[self] = None
         return True
 
@@ -91,7 +93,11 @@ class Link(ABC):
         return again
 
     def doubt(self) -> None:
-        self.doubted, self.fresh_until = True, -FOREVER
+        self.fresh_until = -FOREVER
+
+    @property
+    def doubted(self) -> bool:
+        return self.fresh_until < self.idle_since
 
 
 class Connections(ABC):
