@@ -21,23 +21,21 @@ def slow_after(usual: float) -> float:
 class UsualLatency:
     """How long answers take when nothing is wrong. It falls at once, and rises slowly."""
 
-    __slots__ = ("_count", "_known_at", "_sum", "recent", "value")
+    __slots__ = ("_count", "_known_at", "_sum", "value")
 
     def __init__(self) -> None:
         self.value: float | None = None
-        self.recent = 0.0
         self._count, self._sum, self._known_at = 0, 0.0, 0.0
 
     def add(self, sent: float, now: float) -> None:
         self._sum += now - sent
         self._count += 1
         if self._count == BATCH:
-            self.recent = self._sum / BATCH
             risen = self.value and self.value * (1 + (now - self._known_at) / MEMORY)
-            self.value = min(self.recent, risen or FOREVER)
+            self.value = min(self._sum / BATCH, risen or FOREVER)
             self._count, self._sum, self._known_at = 0, 0.0, now
 
     def overdue(self, attempt: Sent, now: float) -> bool:
         """Whether an answer should long since have come."""
         waited = now - (attempt.written_at or now)
-        return self.value is not None and waited > max(slow_after(self.value), self.recent)
+        return self.value is not None and waited > slow_after(self.value)

@@ -17,8 +17,6 @@ from proxy.policy.durations import FOREVER
 PROBE_COST = 6.0
 # The longest that a request which has not failed waits for a probe to be sent.
 LONGEST_GAP = 0.35
-# A gap is up to this share shorter, so that sidecars fall out of step.
-GAP_JITTER = 0.2
 
 
 class Rank(Enum):
@@ -39,7 +37,6 @@ class Line:
         self.streak = streak
         self._groups: dict[Rank, OrderedDict[Visit, None]] = {}
         self.waiting: dict[Visit, Rank] = {}
-        self._draw = 0.0
 
     def add(self, visit: Visit, now: float) -> float:
         """Gives the time at which its retry comes due, and it is to be added again."""
@@ -72,7 +69,7 @@ class Line:
         gap = math.sqrt(PROBE_COST * age / len(self.waiting))
         if ranks & _NEW or looked_at >= horizon:
             gap = min(gap, LONGEST_GAP)
-        at = looked_at + gap * (1 - GAP_JITTER * self._draw)
+        at = looked_at + gap
         if looked_at >= horizon:
             return at
         return horizon if ranks == {Rank.EARLY} else min(at, horizon)
@@ -81,11 +78,5 @@ class Line:
         rank = next(each for each in Rank if each in self._groups)
         if Rank.LAST_RETRY in self._groups and not self._groups.keys() & _NEW:
             rank = Rank.LAST_RETRY  # it is due, and nobody is coming who could go in its place
-        group, profile = self._groups[rank], self.streak.profile
-        if rank is Rank.RETRY:  # some upstreams fail each request at first
-            probe = max(islice(reversed(group), SAMPLES), key=lambda each: each.retry)
-        else:  # a sound tenant may be hidden among broken ones
-            newest = islice(reversed(group), SAMPLES)
-            probe = min(newest, key=lambda each: profile.resemblance(each.marks))
-        self._draw = probe.draw
-        return probe
+        # The most retried of the newest, as some upstreams fail each request at first.
+        return max(islice(reversed(self._groups[rank]), SAMPLES), key=lambda each: each.retry)

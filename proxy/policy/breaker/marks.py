@@ -5,7 +5,6 @@ configured: every part of the head is a mark, and the failures show which parts 
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from proxy.policy.settings import Field
@@ -19,8 +18,6 @@ ROUTE, ENDPOINT, _METHOD, _HOST, _FIRST_SEGMENT = range(5)
 MOST_PARTS = 32
 # A part tells kinds apart only if its values come up this often, on average. Otherwise it is an id.
 REPEATS = 3
-# One failure of a kind may be chance, so it takes this many to make the kind one of the failing.
-KNOWN_AFTER = 2
 
 _has_digit = re.compile("[0-9]").search
 
@@ -51,24 +48,15 @@ class Profile:
     """What some requests have in common."""
 
     def __init__(self, requests: Sequence[Marks]) -> None:
-        self._size = len(requests)
+        self._is_known = len(requests) >= REPEATS
         self._parts = set[int]().union(*requests)
-        self._counts: dict[int, Counter[int | None]] = {
-            part: Counter([each.get(part) for each in requests]) for part in self._parts
-        }
-        self._telling = {
-            part: counts
-            for part, counts in self._counts.items()
-            if len(counts) * REPEATS <= self._size
-        }
+        values = {part: {each.get(part) for each in requests} for part in self._parts}
+        self._telling = [each for each in values.items() if len(each[1]) * REPEATS <= len(requests)]
 
     def fits(self, marks: Marks) -> bool:
-        if self._size >= REPEATS and not self._parts.issuperset(marks):
+        if self._is_known and not self._parts.issuperset(marks):
             return False
-        return all(seen[marks.get(part)] >= KNOWN_AFTER for part, seen in self._telling.items())
-
-    def resemblance(self, marks: Marks) -> int:
-        return sum(seen[marks.get(part)] for part, seen in self._counts.items())
+        return all(marks.get(part) in seen for part, seen in self._telling)
 
 
 def common_path(paths: Iterable[str]) -> str:

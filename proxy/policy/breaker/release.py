@@ -33,8 +33,6 @@ class Release:
         self.cause = last if last and last.unanswered else None
         self._size: float = FIRST_SIZE
         self._moved_at = now  # when it last let a held caller through
-        self._floor = self._usual.value or 0
-        self._quickest = FOREVER
         self._wall = FOREVER  # the fewest in flight at which an attempt has failed
 
     @property
@@ -61,9 +59,7 @@ class Release:
     def answered(self, visit: Visit, latency: float) -> None:
         if not (level := self.uncount(visit)):
             return
-        if level <= FIRST_SIZE:
-            self._quickest = min(self._quickest, latency)
-        usual = max(self._floor, self._quickest if self._quickest < FOREVER else 0)
+        usual = self._usual.value or latency
         aim = max(slow_after(usual), AIM * self.cause.waited if self.cause else 0)
         fitting = level * aim / latency if latency else FOREVER  # by Little's law
         if CUT * level >= self._wall:  # so that failure was not for the load
