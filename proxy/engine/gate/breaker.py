@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from proxy.engine.gate.claim import Claim
+from proxy.engine.watching import Watched
 from proxy.policy import settings
 from proxy.policy.breaker.machine import Machine
 from proxy.policy.breaker.visit import Ending, Outlook, Sent, Visit
@@ -19,26 +20,13 @@ log = logging.getLogger(__name__)
 TICK = 0.001  # uvloop's clock and timers move in these steps
 
 
-class Watcher(Protocol):
-    @property
-    def waiting(self) -> int: ...
-
-    def reachable(self) -> None: ...
-
-
-class Addresses(Protocol):
-    down_since: float | None  # set while none accepts a connection
-
-    def tell_when_up(self, watcher: Watcher) -> None: ...
-
-
 class Pass(NamedTuple):
     free: Callable[[], None]
 
 
 class Breaker:
     def __init__(
-        self, route_name: str, wanted: settings.Breaker, addresses: Addresses | None, random: Random
+        self, route_name: str, wanted: settings.Breaker, addresses: Watched | None, random: Random
     ) -> None:
         """Without `addresses` it holds nobody for a closed port."""
         self.machine = Machine(wanted)
@@ -107,9 +95,9 @@ class Breaker:
             self._advance(self._loop.time())
 
     def _advance(self, now: float) -> None:
-        verdicts, news = self.machine.advance(now)
-        for opening, opened in news:
-            self._tell(opening.prefix, opened)
+        verdicts = self.machine.advance(now)
+        while self.machine.streaks.news:
+            self._tell(*self.machine.streaks.news.popleft())
         for visit, may_go in verdicts.items():
             # One that has just stopped waiting frees its pass all the same.
             self._held[visit].grant(Pass(partial(self._give_back, visit)))
@@ -127,10 +115,8 @@ class Breaker:
     def _tell(self, prefix: str | None, opened: bool) -> None:
         about = {"cause": "unreachable"} if prefix is None else {"prefix": prefix}
         extra = {"fields": {"route": self._route_name, **about, "held": self.waiting}}
-        if not opened:
-            log.info("breaker closed", extra=extra)
-            return
-        log.warning("breaker opened", extra=extra)
+        level, news = (logging.WARNING, "opened") if opened else (logging.INFO, "closed")
+        log.log(level, f"breaker {news}", extra=extra)
         for visit, claim in self.further_on.items():
             if self.machine.bars(visit):
                 claim.wake(Stop.BREAKER)

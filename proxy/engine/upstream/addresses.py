@@ -7,11 +7,11 @@ from functools import partial
 from random import Random
 from typing import Generic
 
-from proxy.engine.gate.breaker import Watcher
 from proxy.engine.upstream.choice import Choice
 from proxy.engine.upstream.names import Name, Resolver
 from proxy.engine.upstream.probes import keep_probing, pause
 from proxy.engine.upstream.replica import E, Place, Replica
+from proxy.engine.watching import Watcher
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Url
 

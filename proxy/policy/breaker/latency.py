@@ -1,6 +1,6 @@
 """What the breaker remembers of how long things take."""
 
-from proxy.policy.breaker.visit import Sent
+from proxy.policy.breaker.visit import Sent, Visit
 from proxy.policy.durations import FOREVER
 
 # Evidence this old, in seconds, says nothing about now.
@@ -21,8 +21,6 @@ def slow_after(usual: float) -> float:
 class UsualLatency:
     """How long answers take when nothing is wrong. It falls at once, and rises slowly."""
 
-    __slots__ = ("_count", "_known_at", "_sum", "value")
-
     def __init__(self) -> None:
         self.value: float | None = None
         self._count, self._sum, self._known_at = 0, 0.0, 0.0
@@ -35,7 +33,7 @@ class UsualLatency:
             self.value = min(self._sum / BATCH, risen or FOREVER)
             self._count, self._sum, self._known_at = 0, 0.0, now
 
-    def overdue(self, attempt: Sent, now: float) -> bool:
-        """Whether an answer should long since have come."""
-        waited = now - (attempt.written_at or now)
-        return self.value is not None and waited > slow_after(self.value)
+    def overdue(self, visit: Visit, attempt: Sent, now: float) -> bool:
+        """Whether an answer should long since have come, and was most of the caller's wait."""
+        sent = attempt.written_at or now
+        return now - sent > max(slow_after(self.value or FOREVER), sent - visit.arrived)

@@ -67,12 +67,10 @@ class Line:
         looked_at, horizon = streak.looked_at, streak.horizon
         age = max(0, looked_at - streak.began) if streak.requests > 1 or streak.opening else 0
         gap = math.sqrt(PROBE_COST * age / len(self.waiting))
-        if ranks & _NEW or looked_at >= horizon:
-            gap = min(gap, LONGEST_GAP)
-        at = looked_at + gap
-        if looked_at >= horizon:
-            return at
-        return horizon if ranks == {Rank.EARLY} else min(at, horizon)
+        soon = looked_at + min(gap, LONGEST_GAP)
+        if looked_at >= horizon or ranks == {Rank.EARLY}:
+            return soon if looked_at >= horizon else horizon
+        return min(horizon, soon if ranks & _NEW else looked_at + gap)
 
     def choose_probe(self) -> Visit:
         rank = next(each for each in Rank if each in self._groups)

@@ -26,7 +26,7 @@ from proxy.policy import settings
 from proxy.policy.breaker.latency import GRACE, SLOW_MARGIN, UsualLatency
 from proxy.policy.breaker.line import Line
 from proxy.policy.breaker.release import Release
-from proxy.policy.breaker.streaks import Opening, Streak, Streaks
+from proxy.policy.breaker.streaks import Streak, Streaks
 from proxy.policy.breaker.visit import Ending, Failed, Outlook, Sent, Visit
 from proxy.policy.durations import FOREVER
 
@@ -85,7 +85,16 @@ class Machine:
     def ask(self, visit: Visit, retry: int, draw: float, now: float) -> bool | None:
         """Whether it may go. None if it must wait for a verdict, or else `leave`."""
         visit.retry, visit.draw, visit.asked_at = retry, draw, now
-        self._place(visit, now)
+        state, streak = self.state_of(visit)
+        if state is not State.CLOSED:
+            visit.troubled_since = min(visit.troubled_since, now)
+            self._hold(visit, streak, now) if streak else self._queue(visit)
+        elif self.release.is_full:  # it takes the next free place, or soon goes anyway
+            self._queue(visit)
+            self.release.backlog.move_to_end(visit, last=False)
+            self._look_at(visit, now + SLOW_MARGIN)
+        else:
+            self._go(visit, now)
         self._catch_up(now)
         return self._verdicts.pop(visit, None)
 
@@ -107,9 +116,10 @@ class Machine:
             return
         visit.troubled_since = min(visit.troubled_since, now)
         left = ending is Ending.ABANDONED
-        if ending is Ending.NO_NEWS or (left and not self.usual.overdue(attempt, now)):
+        if ending is Ending.NO_NEWS or (left and not self.usual.overdue(visit, attempt, now)):
             return
-        failed = Failed(visit.marks, visit.path, ending, now - (visit.arrived if left else sent))
+        waited, timed_out = now - (visit.arrived if left else sent), ending is Ending.TIMED_OUT
+        failed = Failed(visit.marks, visit.path, ending, waited, left, left or timed_out)
         self.release.failed(visit, failed)
         self._end(self.streaks.outlasted(now), now)
         for streak in self.streaks.failed(visit, failed, sent, now):
@@ -120,20 +130,19 @@ class Machine:
     def unreachable(self, since: float) -> None:
         if self._down_since == FOREVER:
             self._down_since = since
-            self.streaks.announce(Opening(None), opened=True)
+            self.streaks.announce(None, opened=True)
 
     def reachable(self, now: float) -> None:
-        if self._down_since < FOREVER:
-            self._down_since = FOREVER
-            self.streaks.announce(Opening(None), opened=False)
-            self.release.begin(None, now)
-            self._replay(self.release.backlog, now)
+        self._down_since = FOREVER
+        self.streaks.announce(None, opened=False)
+        self.release.begin(None, now)
+        self._replay(self.release.backlog, now)
 
-    def advance(self, now: float) -> tuple[dict[Visit, bool], list[tuple[Opening, bool]]]:
-        """Who may go or not, and what opened or closed. Call it after events, and at `next_at`."""
+    def advance(self, now: float) -> dict[Visit, bool]:
+        """Who may go, and who is refused. Call it after each event, and at `next_at`."""
         self._catch_up(now)
         verdicts, self._verdicts = self._verdicts, {}
-        return verdicts, self.streaks.take_news()
+        return verdicts
 
     @property
     def next_at(self) -> float:
@@ -151,19 +160,7 @@ class Machine:
                 self._probe(item, now) if isinstance(item, Line) else self._look_again(item, now)
         while self._down_since == FOREVER and (visit := self.release.next_out(now)):
             self._go(visit, now)
-        self.watching = bool(self.streaks or self.release.active)
-
-    def _place(self, visit: Visit, now: float) -> None:
-        state, streak = self.state_of(visit)
-        if state is not State.CLOSED:
-            visit.troubled_since = min(visit.troubled_since, now)
-            self._hold(visit, streak, now) if streak else self._queue(visit)
-        elif self.release.is_full:  # it takes the next free place, or soon goes anyway
-            self.release.backlog[visit] = None
-            self.release.backlog.move_to_end(visit, last=False)
-            self._look_at(visit, now + SLOW_MARGIN)
-        else:
-            self._go(visit, now)
+        self.watching = bool(self.streaks.table or self.streaks.open_now or self.release.active)
 
     def _queue(self, visit: Visit) -> None:
         self.release.backlog[visit] = None

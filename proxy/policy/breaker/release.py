@@ -16,8 +16,8 @@ FIRST_SIZE = 10
 CUT = 0.75
 # What a slow answer takes off the limit, and what a whole round of answers adds after a cut.
 STEP = 0.5
-# After timeouts, answers may take this share of the timeout. Less would idle the upstream.
-AIM = 1 / 3
+# After timeouts, answers may take this share of the timeout. The rest is their margin.
+AIM = 0.5
 
 
 class Release:

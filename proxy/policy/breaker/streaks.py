@@ -6,7 +6,6 @@ of answers would show an outage in mere flakiness, and hide the start of a real 
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from proxy.policy.breaker.latency import GRACE, MEMORY, slow_after
 from proxy.policy.breaker.marks import ENDPOINT, REPEATS, ROUTE, Mark, Marks, Profile, common_path
@@ -21,19 +20,11 @@ SAMPLES = 32
 MIXED_FACTOR = 3
 
 
-class Runs(NamedTuple):
-    """How mixed a mark's results are. It is forgotten after `failures` successes in a row."""
-
-    longest: int  # of failures
-    successes: int
-    at: float
-
-
 @dataclass(slots=True, eq=False)
 class Opening:
     """One fault, as people are told of it. It usually opens the streaks of several marks."""
 
-    prefix: str | None  # None if the upstream accepts no connection
+    prefix: str
     streaks: int = 0
 
 
@@ -53,12 +44,11 @@ class Streak:
     horizon: float = FOREVER
     opening: Opening | None = None
     failures: list[Failed] = field(default_factory=list)
-    _profile: Profile | None = None
+    profile: Profile | None = None  # of those, once it is needed
 
-    @property
-    def profile(self) -> Profile:
-        self._profile = self._profile or Profile([each.marks for each in self.failures])
-        return self._profile
+    def is_about(self, marks: Marks) -> bool:
+        self.profile = self.profile or Profile([each.marks for each in self.failures])
+        return self.profile.fits(marks)
 
     @property
     def cause(self) -> Failed:
@@ -68,24 +58,17 @@ class Streak:
             return min(left, key=lambda each: each.waited)
         return next(each for each in reversed(self.failures) if not each.left)
 
-    def add(self, failed: Failed) -> None:
-        self.requests += 1
-        self.length += failed.ending is not Ending.DECLINED
-        self.failures, self._profile = [*self.failures[1 - SAMPLES :], failed], None
-
 
 class Streaks:
     def __init__(self, failures: int, max_wait: float) -> None:
         self.openings = self.open_now = 0
+        self.news: deque[tuple[str | None, bool]] = deque()  # each prefix that opened or closed
         self._failures, self._max_wait = failures, max_wait
-        self._table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
-        self._runs: dict[Mark, Runs] = {}
+        self.table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
+        # The longest run of failures, the successes in a row since, and when it was noted.
+        self._runs: dict[Mark, tuple[int, int, float]] = {}
         self._failure_times = deque([0.0], SAMPLES)
         self._pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
-        self._news: list[tuple[Opening, bool]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._table or self.open_now)
 
     def open_for(self, visit: Visit) -> Streak | None:
         streaks = self._of(visit.marks) if self.open_now else []
@@ -118,12 +101,14 @@ class Streaks:
         self._failure_times.extend([] if failed.left else [failed.waited])
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
         marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
-        streaks = [self._table.get(x) or Streak(x, self._max_wait, sent, now, sent) for x in marks]
+        streaks = [self.table.get(x) or Streak(x, self._max_wait, sent, now, sent) for x in marks]
         for streak in streaks:
-            self._touch(self._table.setdefault(streak.mark, streak), now)
+            self._touch(self.table.setdefault(streak.mark, streak), now)
             streak.failed_at = max(streak.failed_at, sent)
             if visit.last_failed < streak.began or not streak.requests:
-                streak.add(failed)
+                streak.requests += 1
+                streak.length += failed.ending is not Ending.DECLINED
+                streak.failures, streak.profile = [*streak.failures[1 - SAMPLES :], failed], None
         visit.last_failed = sent
         long = [each for each in streaks if each.length >= self._failures and not each.opening]
         if ripe := [x for x in long if x.length >= MIXED_FACTOR * self._longest_run(x.mark, now)]:
@@ -142,12 +127,12 @@ class Streaks:
         for streak in ended:
             longest = max(min(streak.length, SAMPLES), self._longest_run(streak.mark, now))
             if MIXED_FACTOR * longest > self._failures:
-                self._runs[streak.mark] = Runs(longest, 0, now)
+                self._runs[streak.mark] = longest, 0, now
         for mark in self._runs.keys() & marks.items():
             longest, successes, at = self._runs.pop(mark)
-            successes += answered and mark not in self._table
-            if successes <= self._failures:
-                self._runs[mark] = Runs(longest, successes, at)
+            successes += answered and mark not in self.table
+            if successes <= self._failures:  # or else it is simply working again
+                self._runs[mark] = longest, successes, at
         if len(self._runs) > MOST_STREAKS:
             self._runs.clear()
         return ended
@@ -171,52 +156,45 @@ class Streaks:
 
     def expired(self, now: float) -> list[Streak]:
         ended = []
-        while now >= self.next_expires_at or len(self._table) > MOST_STREAKS:
-            ended.append(self._drop(next(iter(self._table.values()))))
+        while now >= self.next_expires_at or len(self.table) > MOST_STREAKS:
+            ended.append(self._drop(next(iter(self.table.values()))))
         return ended
 
     @property
     def next_expires_at(self) -> float:
-        oldest = next(iter(self._table.values()), None)
+        oldest = next(iter(self.table.values()), None)
         return oldest.touched + self._max_wait + MEMORY if oldest else FOREVER
 
-    def announce(self, opening: Opening, opened: bool) -> None:
+    def announce(self, prefix: str | None, opened: bool) -> None:
         self.openings += opened
         self.open_now += 1 if opened else -1
-        self._news.append((opening, opened))
-
-    def take_news(self) -> list[tuple[Opening, bool]]:
-        news, self._news = self._news, []
-        return news
+        self.news.append((prefix, opened))
 
     def _of(self, marks: Marks) -> list[Streak]:
-        return list(filter(None, map(self._table.get, marks.items())))
+        return list(filter(None, map(self.table.get, marks.items())))
 
     def _touch(self, streak: Streak, now: float) -> None:
         if now - streak.touched > self._max_wait + GRACE:
             streak.horizon = FOREVER  # it may have ended unseen, and this be another fault
         streak.touched = now
-        self._table.move_to_end(streak.mark)
+        self.table.move_to_end(streak.mark)
 
     def _drop(self, streak: Streak) -> Streak:
         if streak.opening:
             self._count(streak.opening, -1)
-        return self._table.pop(streak.mark)
+        return self.table.pop(streak.mark)
 
     def _count(self, opening: Opening, change: int) -> None:
         if not (opening.streaks and opening.streaks + change):
-            self.announce(opening, opened=change > 0)
+            self.announce(opening.prefix, opened=change > 0)
         opening.streaks += change
 
     def _longest_run(self, mark: Mark, now: float) -> int:
-        runs = self._runs.get(mark)
-        return runs.longest if runs and now - runs.at < MEMORY else 0
+        longest, _, at = self._runs.get(mark, (0, 0, now))
+        return longest if now - at < MEMORY else 0
 
 
 def _oldest_like(visit: Visit, streaks: list[Streak]) -> Streak | None:
     """The mark that has gone longest without a success is the likeliest to be the fault's."""
-    for streak in sorted(streaks, key=lambda each: each.began):
-        is_own = streak.requests == 1 and streak.failures[0].marks is visit.marks
-        if is_own or streak.profile.fits(visit.marks):
-            return streak
-    return None
+    by_age = sorted(streaks, key=lambda each: each.began)
+    return next((each for each in by_age if each.is_about(visit.marks)), None)

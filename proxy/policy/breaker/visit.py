@@ -51,14 +51,8 @@ class Failed(NamedTuple):
     path: str
     ending: Ending
     waited: float
-
-    @property
-    def left(self) -> bool:
-        return self.ending is Ending.ABANDONED
-
-    @property
-    def unanswered(self) -> bool:
-        return self.left or self.ending is Ending.TIMED_OUT
+    left: bool  # its caller did
+    unanswered: bool  # for that reason, or for a timeout
 
 
 class Outlook(NamedTuple):
