@@ -12,11 +12,10 @@ from proxy.cli.forecast import Row, delivery, forecast, protections
 from proxy.config import keys
 from proxy.config.display import HIDDEN, as_data, one_line
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
-from proxy.policy.breaker.visit import Outlook
 from proxy.policy.classify import classify_fault
 from proxy.policy.durations import format_duration
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
-from proxy.policy.retry import Circumstances, Ledger, Traits, decide, has_key, lacks_key
+from proxy.policy.retry import Circumstances, Ledger, Outlook, Traits, decide, has_key, lacks_key
 from proxy.policy.routing import Router
 from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream, UpstreamFallback
 from proxy.policy.targets import match_path, target_at

@@ -18,10 +18,10 @@ from proxy.engine.message import Request, Response
 from proxy.engine.route import Route
 from proxy.engine.stream import Broken
 from proxy.policy.breaker.marks import marks_of
-from proxy.policy.breaker.visit import Ending, Visit
+from proxy.policy.breaker.visit import Visit
 from proxy.policy.classify import classify_fault, classify_response, ending_of
 from proxy.policy.durations import FOREVER
-from proxy.policy.outcome import Failure, Fault, Stop
+from proxy.policy.outcome import Ending, Failure, Fault, Stop
 from proxy.policy.retry import Circumstances, Ledger, Traits, decide
 from proxy.policy.settings import Field
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Container
 from functools import lru_cache
 
 from proxy.policy import signals
-from proxy.policy.breaker.visit import Ending
-from proxy.policy.outcome import Failure, Fault, Reach, Stop
+from proxy.policy.outcome import Ending, Failure, Fault, Reach, Stop
 from proxy.policy.settings import ANY_VALUE, Condition, HeaderWait, Retry
 from proxy.policy.signals import Lookup
 
@@ -45,7 +44,6 @@ def classify_fault(retry: Retry, fault: Fault, sent: bool, long: bool = False) -
 
 
 def ending_of(failure: Failure | None) -> Ending:
-    """What an attempt tells the breaker."""
     if failure is None:
         return Ending.ANSWERED
     if failure.blames_upstream:

@@ -6,6 +6,17 @@ from enum import Enum, StrEnum, auto
 from proxy.policy.settings import ErrorKind
 
 
+class Ending(Enum):
+    """What an attempt tells the breaker."""
+
+    ANSWERED = auto()
+    DECLINED = auto()  # a 4xx that is retried, and names no wait
+    FAILED = auto()
+    TIMED_OUT = auto()
+    ABANDONED = auto()  # its caller stopped waiting
+    NO_NEWS = auto()  # it says nothing about the upstream's answers, as when it could not connect
+
+
 class Stop(StrEnum):
     """Why a request got no further attempt. Shared by `Proxy-Status`, logs and metrics."""
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from proxy.policy import backoff
-from proxy.policy.breaker.visit import Outlook
 from proxy.policy.budget import Budget
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Failure, Reach, Stop
@@ -140,6 +140,14 @@ class Ledger:
         if not self.would_deny_a_write(status):
             return None
         return Failure(Reach.ANSWERED, status=status, final=Stop.NOT_TRANSIENT)
+
+
+class Outlook(NamedTuple):
+    """What a request that has just failed can expect of the breaker. Times are in seconds."""
+
+    patience: float  # for how much longer it may be held
+    time_left: float  # until the fault that it met has lasted for max_wait
+    is_open: bool
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from proxy.policy.settings import Timeout
 from tests.engine.rig import HANG, Reply, Rig, now, until, virtual
 
 
@@ -56,3 +57,17 @@ async def test_a_patient_caller_is_never_refused_because_others_left():
     call = await rig.call()
     assert (call.status, call.ended) == (200, pytest.approx(40))
     await others
+
+
+@pytest.mark.parametrize("slower_from", [5, 5.5])
+@pytest.mark.parametrize("attempt_timeout", [None, 2])
+@virtual
+async def test_an_upstream_that_stays_slower_is_not_taken_for_overloaded(
+    slower_from, attempt_timeout
+):
+    def answer(attempt):
+        return Reply(after=HANG if 2 < now() < 5 else 0.05 if now() < slower_from else 1.5)
+
+    rig = Rig(answer, timeout=Timeout(attempt=attempt_timeout))
+    calls = await rig.traffic(50, 40, lambda n: {"patience": 30 if attempt_timeout else 2})
+    assert failed([each for each in calls if each.began > 15]) == 0

@@ -81,3 +81,11 @@ async def test_a_fault_that_ended_unseen_does_not_shorten_the_next_ones_retries(
     assert (await rig.call()).status == 503
     await until(25)
     assert (await rig.call()).status == 200
+
+
+@virtual
+async def test_an_old_failure_does_not_put_off_a_new_callers_retry_until_max_wait():
+    rig = Rig(script(503, 503, 200))
+    await rig.call("POST")
+    await until(25)
+    assert (await rig.call()).ended < 27

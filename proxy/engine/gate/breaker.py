@@ -11,9 +11,10 @@ from proxy.engine.gate.claim import Claim
 from proxy.engine.watching import Watched
 from proxy.policy import settings
 from proxy.policy.breaker.machine import Machine
-from proxy.policy.breaker.visit import Ending, Outlook, Sent, Visit
+from proxy.policy.breaker.visit import Sent, Visit
 from proxy.policy.durations import FOREVER
-from proxy.policy.outcome import Stop
+from proxy.policy.outcome import Ending, Stop
+from proxy.policy.retry import Outlook
 
 log = logging.getLogger(__name__)
 

@@ -34,6 +34,6 @@ class UsualLatency:
             self._count, self._sum, self._known_at = 0, 0.0, now
 
     def overdue(self, visit: Visit, attempt: Sent, now: float) -> bool:
-        """Whether an answer should long since have come, and was most of the caller's wait."""
-        sent = attempt.written_at or now
-        return now - sent > max(slow_after(self.value or FOREVER), sent - visit.arrived)
+        """Whether an answer should long since have come, to a caller that was not kept waiting."""
+        late = now - (attempt.written_at or now) > slow_after(self.value or FOREVER)
+        return late and attempt.started_at - visit.arrived <= SLOW_MARGIN

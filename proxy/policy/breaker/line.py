@@ -6,6 +6,7 @@ from enum import Enum, auto
 from itertools import islice
 
 from proxy.policy.backoff import stretched
+from proxy.policy.breaker.latency import GRACE
 from proxy.policy.breaker.marks import REPEATS
 from proxy.policy.breaker.streaks import SAMPLES, Streak
 from proxy.policy.breaker.visit import Visit
@@ -65,7 +66,8 @@ class Line:
     def next_probe_at(self) -> float:
         streak, ranks = self.streak, self._groups.keys()
         looked_at, horizon = streak.looked_at, streak.horizon
-        age = max(0, looked_at - streak.began) if streak.requests > 1 or streak.opening else 0
+        since = max(streak.began, horizon - streak.max_wait - GRACE)  # an old failure is no outage
+        age = max(0, looked_at - since) if streak.requests > 1 or streak.opening else 0
         gap = math.sqrt(PROBE_COST * age / len(self.waiting))
         soon = looked_at + min(gap, LONGEST_GAP)
         if looked_at >= horizon or ranks == {Rank.EARLY}:

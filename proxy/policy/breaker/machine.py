@@ -27,8 +27,10 @@ from proxy.policy.breaker.latency import GRACE, SLOW_MARGIN, UsualLatency
 from proxy.policy.breaker.line import Line
 from proxy.policy.breaker.release import Release
 from proxy.policy.breaker.streaks import Streak, Streaks
-from proxy.policy.breaker.visit import Ending, Failed, Outlook, Sent, Visit
+from proxy.policy.breaker.visit import Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
+from proxy.policy.outcome import Ending
+from proxy.policy.retry import Outlook
 
 # A caller who outstays those that left by this factor may wait for a slow answer, so it is sent.
 PATIENT = 1.25
@@ -78,9 +80,8 @@ class Machine:
         state, streak = self.state_of(visit)
         own = min(visit.troubled_since, now) + self._max_wait
         horizon = streak.horizon if streak else self._down_since + self._max_wait
-        if state is State.FAILING:
-            horizon = min(own, horizon)
-        return Outlook(own - now, horizon - now, is_open=state is State.OPEN)
+        last_retry = min(own, horizon) if state is State.FAILING else horizon
+        return Outlook(own - now, last_retry - now, is_open=state is State.OPEN)
 
     def ask(self, visit: Visit, retry: int, draw: float, now: float) -> bool | None:
         """Whether it may go. None if it must wait for a verdict, or else `leave`."""
@@ -88,7 +89,10 @@ class Machine:
         state, streak = self.state_of(visit)
         if state is not State.CLOSED:
             visit.troubled_since = min(visit.troubled_since, now)
-            self._hold(visit, streak, now) if streak else self._queue(visit)
+        if streak is not None:
+            self._hold(visit, streak, now)
+        elif state is not State.CLOSED:
+            self._queue(visit)
         elif self.release.is_full:  # it takes the next free place, or soon goes anyway
             self._queue(visit)
             self.release.backlog.move_to_end(visit, last=False)
@@ -110,7 +114,8 @@ class Machine:
     def ended(self, visit: Visit, attempt: Sent, ending: Ending, now: float) -> None:
         sent = attempt.started_at
         if ending is Ending.ANSWERED:
-            self.usual.add(sent, now)
+            if not self.release.backlog:  # which brings its quick answers first
+                self.usual.add(sent, now)
             self.release.answered(visit, now - sent)
             self._end(self.streaks.succeeded(visit.marks, sent, now, answered=True), now)
             return
@@ -120,9 +125,11 @@ class Machine:
             return
         waited, timed_out = now - (visit.arrived if left else sent), ending is Ending.TIMED_OUT
         failed = Failed(visit.marks, visit.path, ending, waited, left, left or timed_out)
-        self.release.failed(visit, failed)
         self._end(self.streaks.outlasted(now), now)
-        for streak in self.streaks.failed(visit, failed, sent, now):
+        streaks = self.streaks.failed(visit, failed, sent, now)
+        if streaks[0].requests > 1:  # one stray failure says nothing about load
+            self.release.failed(visit, failed)
+        for streak in streaks:
             if sent >= streak.horizon and not (left or streak.cause.left):
                 for waiter in [x for x in self._waiting(streak) if x.asked_at <= sent]:
                     self._decide(waiter, False)
@@ -146,18 +153,21 @@ class Machine:
 
     @property
     def next_at(self) -> float:
-        at = self.streaks.next_expires_at
-        if self._lines:
-            at = min(at, self.streaks.next_outlasts_at)
-        return min(at, self._heap[0][0]) if self._due else at
+        due = self._heap[0][0] if self._due else FOREVER
+        outlasts = self.streaks.next_outlasts_at if self._lines else FOREVER
+        return min(due, outlasts, self.streaks.next_expires_at)
 
     def _catch_up(self, now: float) -> None:
         self._end(self.streaks.outlasted(now) + self.streaks.expired(now), now)
         while self._heap and (self._heap[0][0] <= now or not self._due):
             at, _, item = heapq.heappop(self._heap)
-            if self._due.get(item) == at:
-                del self._due[item]
-                self._probe(item, now) if isinstance(item, Line) else self._look_again(item, now)
+            if self._due.get(item) != at:
+                continue
+            del self._due[item]
+            if isinstance(item, Line):
+                self._probe(item, now)
+            else:
+                self._look_again(item, now)
         while self._down_since == FOREVER and (visit := self.release.next_out(now)):
             self._go(visit, now)
         self.watching = bool(self.streaks.table or self.streaks.open_now or self.release.active)

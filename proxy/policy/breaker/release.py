@@ -16,7 +16,7 @@ FIRST_SIZE = 10
 CUT = 0.75
 # What a slow answer takes off the limit, and what a whole round of answers adds after a cut.
 STEP = 0.5
-# After timeouts, answers may take this share of the timeout. The rest is their margin.
+# After timeouts, answers may take this share of the time to spare. The rest is their margin.
 AIM = 0.5
 
 
@@ -33,6 +33,7 @@ class Release:
         self.cause = last if last and last.unanswered else None
         self._size: float = FIRST_SIZE
         self._moved_at = now  # when it last let a held caller through
+        self._unloaded = 0.0  # the time for an answer that does not queue
         self._wall = FOREVER  # the fewest in flight at which an attempt has failed
 
     @property
@@ -59,18 +60,21 @@ class Release:
     def answered(self, visit: Visit, latency: float) -> None:
         if not (level := self.uncount(visit)):
             return
-        usual = self._usual.value or latency
-        aim = max(slow_after(usual), AIM * self.cause.waited if self.cause else 0)
-        fitting = level * aim / latency if latency else FOREVER  # by Little's law
+        if level <= FIRST_SIZE:  # so few cause no queue, and the upstream may just be slower now
+            self._unloaded = latency
+        prompt = slow_after(self._usual.value or latency)
+        spare = (self.cause.waited if self.cause else slow_after(self._unloaded)) - self._unloaded
+        aim, queued = max(prompt - self._unloaded, AIM * spare), latency - self._unloaded
+        fitting = level * aim / queued if queued > 0 else FOREVER  # a queue grows with the load
         if CUT * level >= self._wall:  # so that failure was not for the load
             self._wall = FOREVER
         self._size = max(self._size, min(level, fitting, CUT * self._wall))
-        if self._size > fitting and latency > aim:
+        if self._size > fitting and queued > aim:
             self._size = max(1, self._size - STEP)
         elif self.backlog and self._size < fitting:
             self._size += 1 if self._wall == FOREVER else STEP / self._size
-        slow = latency > slow_after(usual)
-        self.overloaded = bool(self.cause and (slow or (self.overloaded and self.backlog)))
+        lasting = self.overloaded and bool(self.backlog)
+        self.overloaded = self.cause is not None and (latency > prompt or lasting)
 
     def failed(self, visit: Visit, failed: Failed) -> None:
         if not (level := self.uncount(visit)):

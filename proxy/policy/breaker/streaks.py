@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from proxy.policy.breaker.latency import GRACE, MEMORY, slow_after
 from proxy.policy.breaker.marks import ENDPOINT, REPEATS, ROUTE, Mark, Marks, Profile, common_path
-from proxy.policy.breaker.visit import Ending, Failed, Sent, Visit
+from proxy.policy.breaker.visit import Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
+from proxy.policy.outcome import Ending
 
 # The streaks of one route. Each id in a failed request starts one, so they need a bound.
 MOST_STREAKS = 4096
@@ -150,8 +151,7 @@ class Streaks:
 
     @property
     def next_outlasts_at(self) -> float:
-        first = next(iter(self._pending), None)
-        since = (first.written_at or first.started_at) if first else FOREVER
+        since = next((each.written_at or each.started_at for each in self._pending), FOREVER)
         return since + slow_after(max(self._failure_times))
 
     def expired(self, now: float) -> list[Streak]:
@@ -162,8 +162,7 @@ class Streaks:
 
     @property
     def next_expires_at(self) -> float:
-        oldest = next(iter(self.table.values()), None)
-        return oldest.touched + self._max_wait + MEMORY if oldest else FOREVER
+        return next((x.touched for x in self.table.values()), FOREVER) + self._max_wait + MEMORY
 
     def announce(self, prefix: str | None, opened: bool) -> None:
         self.openings += opened

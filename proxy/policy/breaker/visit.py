@@ -1,11 +1,11 @@
 """What the breaker and the engine tell each other about a request and its attempts."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from proxy.policy.breaker.marks import Marks
 from proxy.policy.durations import FOREVER
+from proxy.policy.outcome import Ending
 
 
 @dataclass(slots=True, eq=False)
@@ -37,15 +37,6 @@ class Sent(Protocol):
     ended_at: float | None
 
 
-class Ending(Enum):
-    ANSWERED = auto()
-    DECLINED = auto()  # a 4xx that is retried, and names no wait
-    FAILED = auto()
-    TIMED_OUT = auto()
-    ABANDONED = auto()  # its caller stopped waiting
-    NO_NEWS = auto()  # it says nothing about the upstream's answers, as when it could not connect
-
-
 class Failed(NamedTuple):
     marks: Marks
     path: str
@@ -53,11 +44,3 @@ class Failed(NamedTuple):
     waited: float
     left: bool  # its caller did
     unanswered: bool  # for that reason, or for a timeout
-
-
-class Outlook(NamedTuple):
-    """What a request that has just failed can expect of the breaker. Times are in seconds."""
-
-    patience: float  # for how much longer it may be held
-    time_left: float  # until the fault that it met has lasted for max_wait
-    is_open: bool
