@@ -31,3 +31,6 @@ routes:                           # the first match wins; other requests get the
   - name: payments                # only if the service deduplicates by Idempotency-Key
     match: {prefix: /payments}
     retry: {idempotency_key: trust, max_retries: 3}
+
+# tcp:                            # new connections wait while a database restarts; see docs/tcp.md
+#   - {listen: 5432, upstream: "postgresql://db:5432"}

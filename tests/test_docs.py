@@ -62,7 +62,7 @@ def test_every_example_in_the_docs_loads(example, tmp_path):
         environ=environment_for(example),
         assumed_upstream="http://app",
     )
-    assert loaded.routes
+    assert loaded.routes or loaded.tcp
     SCHEMA.validate(yaml.safe_load(example))
 
 
@@ -102,6 +102,7 @@ def defaults_of(block, owner, parents="", skipped=()):
         ("Upstreams", keys.UPSTREAM, settings.Upstream("", ()), ()),
         ("Routes", keys.ROUTE, settings.Route(""), keys.POLICY.keys),
         ("Policy keys", keys.POLICY, settings.Policy(), ()),
+        ("TCP services", keys.TCP, settings.TcpService(None, None), ()),
         ("Conditions", keys.WHEN, settings.Condition(), ()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

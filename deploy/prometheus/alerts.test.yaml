@@ -96,6 +96,22 @@ tests:
             exp_annotations:
               summary: Route orders declines retries because its budget is spent
 
+  - name: TCP clients that fail, but not those that are saved
+    interval: 1m
+    input_series:
+      - series: 'retry_tcp_connections_total{job="app", upstream="redis://cache:6379", outcome="unready"}'
+        values: 0+6x10
+      - series: 'retry_tcp_connections_total{job="app", upstream="postgresql://db:5432", outcome="saved"}'
+        values: 0+6x10
+    alert_rule_test:
+      - {alertname: RetryProxyTcpClientsFailing, eval_time: 4m, exp_alerts: []}
+      - alertname: RetryProxyTcpClientsFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: app, upstream: "redis://cache:6379", severity: critical}
+            exp_annotations:
+              summary: Clients find redis://cache:6379 down or not ready
+
   - name: a failed reload
     interval: 1m
     input_series:

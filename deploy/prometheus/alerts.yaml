@@ -45,6 +45,13 @@ groups:
         annotations:
           summary: "Route {{ $labels.route }} declines retries because its budget is spent"
 
+      - alert: RetryProxyTcpClientsFailing
+        expr: sum by (job, upstream) (rate(retry_tcp_connections_total{outcome=~"failed|unready"}[2m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients find {{ $labels.upstream }} down or not ready"
+
       - alert: RetryProxyReloadFailed
         expr: retry_proxy_last_reload_successful == 0
         for: 2m

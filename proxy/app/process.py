@@ -5,7 +5,7 @@ import contextlib
 import logging
 import resource
 import signal
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,6 @@ from proxy.app.memory import tune_memory
 from proxy.app.reload import Reloader, version_of
 from proxy.app.service import Service
 from proxy.config import Overrides, parse_policy, read_policy
-from proxy.policy.settings import Address
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +49,10 @@ async def serve(path: str | None, overrides: Overrides) -> None:
         watching = asyncio.create_task(reloader.run())
     tune_memory()
 
-    with _tidied(service.address), _tidied(service.admin_address):
-        await stopping.wait()
-        if watching is not None:
-            watching.cancel()
-        await _drain(service)
+    await stopping.wait()
+    if watching is not None:
+        watching.cancel()
+    await _drain(service)
 
 
 async def _drain(service: Service) -> None:
@@ -68,27 +66,6 @@ async def _drain(service: Service) -> None:
         await service.stop(delay=0, grace=0)
     else:
         drain.result()
-
-
-@contextlib.contextmanager
-def _tidied(address: Address | None) -> Iterator[None]:
-    """Removes a Unix socket's file at the end, unless a successor has put its own there."""
-    path = address.socket_path if address else None
-    ours = _identity(path) if path else None
-    try:
-        yield
-    finally:
-        if path and _identity(path) == ours:
-            with contextlib.suppress(OSError):
-                Path(path).unlink()
-
-
-def _identity(path: str) -> tuple[int, int] | None:
-    try:
-        file = Path(path).stat()
-    except OSError:
-        return None
-    return file.st_ino, file.st_mtime_ns  # the number alone is soon reused
 
 
 def _raise_file_limit() -> None:

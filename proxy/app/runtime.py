@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from ssl import SSLContext
+from typing import TYPE_CHECKING
 
 from proxy.engine.record import Observer
 from proxy.engine.registry import Registry
@@ -14,6 +15,9 @@ from proxy.policy import settings
 from proxy.wire.net.names import SystemResolver, is_name
 from proxy.wire.net.tls import tls_context
 from proxy.wire.pool import Pool
+
+if TYPE_CHECKING:
+    from proxy.wire.tcp.upstream import TcpUpstream
 
 
 class SetupError(Exception):
@@ -47,7 +51,8 @@ class Runtime:
         # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
         self._contexts: dict[bytes, SSLContext] = {}
         # They outlive their upstreams, so that a reload does not lose a name's last answer.
-        direct = (url.address for each in policy.upstreams for url in each.urls if not url.proxy)
+        direct = [url.address for each in policy.upstreams for url in each.urls if not url.proxy]
+        direct += [each.upstream.address for each in policy.tcp]
         self._resolvers = {
             name: registry.keep((name, "resolver"), partial(SystemResolver, name))
             for name in filter(is_name, direct)
@@ -64,6 +69,18 @@ class Runtime:
             each.name: Route(each, self.upstreams, registry, observer_for(each))
             for each in policy.routes
         }
+        self.tcp_upstreams = {
+            url: registry.keep(url, partial(self._connect_tcp, url, registry), lambda x: x.retire())
+            for url in (each.upstream for each in policy.tcp)
+        }
+
+    def _connect_tcp(self, url: settings.TcpUrl, registry: Registry) -> "TcpUpstream":
+        from proxy.wire.tcp.upstream import TcpUpstream
+
+        resolver = self._resolvers.get(url.address)
+        live = TcpUpstream(url, resolver, registry.quotas.memory, registry.random)
+        registry.on_commit(live.start)
+        return live
 
     def _connect(self, upstream: settings.Upstream, registry: Registry) -> Upstream:
         context = None

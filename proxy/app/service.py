@@ -4,28 +4,31 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from proxy import __version__
+from proxy.app.listeners import claim
 from proxy.app.runtime import Runtime, SetupError
 from proxy.config.credentials import may_lend_more
 from proxy.engine.registry import Registry
 from proxy.policy.settings import Address, Settings
 from proxy.telemetry import Telemetry
 from proxy.wire.intake import Destination, Intake
-from proxy.wire.server import Server, bound_address, listen
+from proxy.wire.net.listening import Listener
+from proxy.wire.server import Server
 
 if TYPE_CHECKING:
+    from proxy.app.tcp import TcpPorts
     from proxy.deliveries.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    address: Address  # as bound, which matters where the port is 0
-    admin_address: Address | None = None
     dispatcher: "Dispatcher | None" = None  # from the first policy with `deliver` until the end
+    tcp: "TcpPorts | None" = None  # likewise, from the first with `tcp`
 
     def __init__(self, settings: Settings) -> None:
         """Raises `SetupError`."""
@@ -35,7 +38,17 @@ class Service:
         self.runtime = Runtime(settings, self.registry, self.telemetry.observer_for)
         self.registry.commit()
         self.telemetry.use(settings, self.runtime.routes, self.runtime.upstreams)
-        self._listeners: list[asyncio.Server] = []
+        self._data: Listener | None = None  # from the first policy with an HTTP upstream
+        self._admin: Listener | None = None
+
+    @property
+    def address(self) -> Address:
+        """As bound, which matters where the port is 0."""
+        return self._data.address if self._data else self.settings.listen
+
+    @property
+    def admin_address(self) -> Address | None:
+        return self._admin.address if self._admin else None
 
     async def start(self) -> None:
         """Raises `SetupError`."""
@@ -44,15 +57,23 @@ class Service:
         self._use_dispatcher()
         self.server = Server(self._intake(), self.registry.quotas, self.telemetry.refused)
         try:
-            self.address = await self._listen("listen", self.server, settings.listen)
-            if settings.admin is not None:
-                admin = await self.telemetry.admin_server()
-                self.admin_address = await self._listen("admin", admin, settings.admin)
+            with ExitStack() as undo:
+                open_ports = self._claim_ports(settings, self.runtime, undo)
+                if settings.admin is not None:
+                    self._admin = claim(settings.admin, "--admin", undo)
+                    self._admin.serve(await self.telemetry.admin_server())
+                undo.pop_all()
         except SetupError:
             await self.stop(delay=0, grace=0)
             raise
+        open_ports()
         self.telemetry.ready = True
-        about = {"listen": str(self.address), "admin": str(self.admin_address or "off")}
+        about: dict[str, object] = {
+            "listen": str(self.address) if self._data else "off",
+            "admin": str(self.admin_address or "off"),
+        }
+        if self.tcp is not None:
+            about["tcp"] = [str(each.listen) for each in self.tcp.ports()]
         log.info("ready", extra={"fields": {**about, "version": __version__}})
         store = settings.deliveries.store
         if self.dispatcher is None and store is not None and os.path.exists(store):
@@ -64,21 +85,26 @@ class Service:
         store = wanted.deliveries
         if self.dispatcher is not None:
             store = replace(store, store=old.deliveries.store)
-        settings = _fitted(replace(wanted, listen=old.listen, admin=old.admin, deliveries=store))
-        if wanted.listen != old.listen and may_lend_more(old, settings):
+        listen = old.listen if self._data else wanted.listen
+        settings = _fitted(replace(wanted, listen=listen, admin=old.admin, deliveries=store))
+        if wanted.listen != listen and may_lend_more(old, settings):
             raise SetupError(
                 "listen has changed along with upstreams or routes, and the old address would "
                 "lend out this policy's credentials: restart to apply both"
             )
         runtime = Runtime(settings, self.registry, self.telemetry.observer_for)
-        self._open_store(settings)  # the last step that can fail
+        with ExitStack() as undo:
+            open_ports = self._claim_ports(settings, runtime, undo)
+            self._open_store(settings)  # the last step that can fail
+            undo.pop_all()
         self.registry.commit()
         self.settings, self.runtime = settings, runtime
         self.telemetry.use(settings, runtime.routes, runtime.upstreams)
         self._use_dispatcher()
         self.server.use(self._intake())
+        open_ports()
         unchanged = {
-            "listen": wanted.listen == old.listen,
+            "listen": wanted.listen == listen,
             "admin": wanted.admin == old.admin,
             "deliveries.store": wanted.deliveries == store,
         }
@@ -89,16 +115,19 @@ class Service:
         self.telemetry.ready = False
         self.server.draining = True
         await asyncio.sleep(delay)
-        for listener in self._listeners[:1]:
-            listener.close()
-        if self.dispatcher is None:
-            await self.server.drain(grace)
-        else:
-            await asyncio.gather(self.server.drain(grace), self.dispatcher.stop_sending(grace))
+        if self._data is not None:
+            self._data.close()
+        drains = [self.server.drain(grace)]
+        if self.tcp is not None:
+            drains.append(self.tcp.drain(grace))
+        if self.dispatcher is not None:
+            drains.append(self.dispatcher.stop_sending(grace))
+        await asyncio.gather(*drains)
+        if self.dispatcher is not None:
             await self.dispatcher.close()
         self.registry.close()
-        for listener in self._listeners[1:]:
-            listener.close()
+        if self._admin is not None:
+            self._admin.close()
         await self.telemetry.close()
 
     def _intake(self) -> Intake:
@@ -126,18 +155,29 @@ class Service:
             settings = self.settings
             self.dispatcher.use(settings.deliveries, settings.limits, self.runtime.routes.values())
 
-    async def _listen(
-        self, key: str, factory: Callable[[], asyncio.Protocol], address: Address
-    ) -> Address:
-        try:
-            self._listeners.append(await listen(factory, address))
-        except OSError as error:
-            known = error.errno is not None and error.errno > 0
-            cause = os.strerror(error.errno or 0) if known else error.strerror or str(error)
-            raise SetupError(
-                f"cannot listen on {address}: {cause}; choose another address with --{key}"
-            ) from None
-        return bound_address(self._listeners[-1])
+    def _claim_ports(
+        self, settings: Settings, runtime: Runtime, undo: ExitStack
+    ) -> Callable[[], None]:
+        """Gives the step that puts them to use, which cannot fail."""
+        data, tcp = None, self.tcp
+        if self._data is None and settings.upstreams:
+            data = claim(settings.listen, "--listen", undo)
+        if tcp is None and settings.tcp:
+            from proxy.app.tcp import TcpPorts
+
+            tcp = TcpPorts(self.registry.quotas)
+        switch_tcp = tcp.prepare(settings, runtime.tcp_upstreams, undo) if tcp else None
+
+        def commit() -> None:
+            if data is not None:
+                self._data = data
+                data.serve(self.server)
+            if tcp is not None and switch_tcp is not None:
+                switch_tcp()
+                self.tcp = tcp
+                self.telemetry.use_tcp(tcp.ports())
+
+        return commit
 
 
 def _delivers(settings: Settings) -> bool:

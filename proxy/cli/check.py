@@ -37,7 +37,12 @@ def command(policies: tuple[str, ...], upstream: str | None) -> None:
             faulty = True
         else:
             routes = len(settings.routes)
-            click.echo(f"{click.format_filename(path)}: ok, {routes} route{'s' * (routes != 1)}")
+            found = f"{routes} route{'s' * (routes != 1)}"
+            if services := len(settings.tcp):
+                found += f", {services} TCP service{'s' * (services != 1)}"
+            click.echo(f"{click.format_filename(path)}: ok, {found}")
+            for service in settings.tcp:
+                click.echo(f"  {service.listen} leads to {service.upstream}")
             for line in _ways_out(settings):
                 click.echo(f"  {line}")
     sys.exit(1 if faulty else 0)

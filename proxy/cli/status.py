@@ -98,8 +98,12 @@ def _report(status: Document) -> Iterable[str]:
     for upstream in status["upstreams"]:
         for trouble in _troubles(upstream):
             yield _printable(f"Upstream {upstream['name']}: {trouble}")
-    headings = "ROUTE REQUESTS SAVED FAILED RETRIES P50 P99 HELD BUDGET BREAKER"
-    yield from _table(headings, map(_route_row, status["routes"]))
+    if status["routes"]:
+        headings = "ROUTE REQUESTS SAVED FAILED RETRIES P50 P99 HELD BUDGET BREAKER"
+        yield from _table(headings, map(_route_row, status["routes"]))
+    if status["tcp"]:
+        headings = "TCP UPSTREAM CONNECTIONS SAVED FAILED OPEN HELD"
+        yield from _table(headings, map(_tcp_row, status["tcp"]))
     if status["deliveries"]:
         headings = "DELIVERIES WAITING OLDEST DELIVERED DEAD"
         yield from _table(headings, map(_backlog_row, status["deliveries"]))
@@ -128,6 +132,12 @@ def _route_row(route: Document) -> Sequence[object]:
         f"{int(budget['left'])}/{budget['burst']}" if budget else "off",
         breaker["state"] if breaker else "off",
     )
+
+
+def _tcp_row(port: Document) -> Sequence[object]:
+    outcomes = port["outcomes"]
+    counts = sum(outcomes.values()), outcomes["saved"], outcomes["failed"] + outcomes["unready"]
+    return port["listen"], port["upstream"], *counts, port["open"], port["waiting"]
 
 
 def _backlog_row(backlog: Document) -> Sequence[object]:

@@ -51,7 +51,7 @@ def _in_ascii(name: str) -> str:
     return ".".join(map(spell, idna.uts46_remap(name, std3_rules=False).split(".")))
 
 
-def _host_and_port(text: str, example: str) -> tuple[str, int | None]:
+def parse_host_and_port(text: str, example: str) -> tuple[str, int | None]:
     parts = _HOST_AND_PORT.fullmatch(text)
     if not parts:
         raise Invalid(f"is not a host and port; write one like {example}, with IPv6 in brackets")
@@ -72,7 +72,7 @@ def parse_listener(text: str) -> Address:
     text = text.strip()
     if text.lower().startswith("unix:"):
         return _unix_socket(text)
-    host, port = _host_and_port(f":{text}" if text.isdigit() else text, "127.0.0.1:8080")
+    host, port = parse_host_and_port(f":{text}" if text.isdigit() else text, "127.0.0.1:8080")
     if port is None:
         raise Invalid("has no port; write a port, host:port or unix:/path")
     return Address(host, port)
@@ -98,7 +98,7 @@ def parse_url(text: str) -> WrittenUrl:
     scheme, userinfo, authority, path = parts.groups("")
     if re.search("[^/]@", path):  # a password with a slash would pass for a port and a path
         raise Invalid("has an @ after a slash; write %2F for / in a password, %40 for @ in a path")
-    host, port = _host_and_port(authority, "http://127.0.0.1:8000")
+    host, port = parse_host_and_port(authority, "http://127.0.0.1:8000")
     if not host or port == 0:
         raise Invalid("has no host, or port 0; write one like http://127.0.0.1:8000")
     secure = scheme.lower() == "https"
@@ -110,7 +110,7 @@ def parse_url(text: str) -> WrittenUrl:
 
 
 def _authority(text: str) -> str:
-    host, port = _host_and_port(text.strip(), "shop.example.com")
+    host, port = parse_host_and_port(text.strip(), "shop.example.com")
     if not host:
         raise Invalid("has no host; write one like shop.example.com")
     name = f"[{host}]" if ":" in host else host.removesuffix(".")

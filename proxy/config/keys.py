@@ -5,7 +5,7 @@ The defaults are those of the classes in `proxy.policy.settings`.
 
 from typing import get_args, get_type_hints
 
-from proxy.config import addresses, builders, proxies
+from proxy.config import addresses, builders, proxies, tcp
 from proxy.config import http_values as http
 from proxy.config import values as value
 from proxy.config.shapes import Block, Key, ListOf, MapOf, Scalar
@@ -241,6 +241,16 @@ ROUTE = Block(
     example="{match: {prefix: /orders}, retry: {max_retries: 2}}",
 )
 
+TCP = Block(
+    {
+        "listen": Key(addresses.LISTEN, "Where clients connect: a port, host:port or unix:/path."),
+        "upstream": Key(tcp.URL, "A postgresql://, redis://, rediss:// or tcp:// URL."),
+        "max_wait": Key(or_off(DURATION, 0.0), "The longest wait for the server; 10s if unset."),
+    },
+    build=tcp.build_service,
+    example='{listen: 5432, upstream: "postgresql://db:5432"}',
+)
+
 LIMITS = Block(
     {
         "header_size": Key(value.size(settings.KIB), "The largest message head."),
@@ -288,6 +298,7 @@ FILE = Block(
         "upstreams": Key(MapOf(value.parse_name, UPSTREAM), "Further upstreams, by name."),
         "defaults": Key(POLICY, "The policy that every route inherits, key by key."),
         "routes": Key(ListOf(ROUTE), "The first that matches a request picks its policy."),
+        "tcp": Key(ListOf(TCP), "Databases and other services whose connections are held."),
         "limits": Key(LIMITS, "Bounds on memory, disk and waiting."),
         "log": Key(LOG, "What is written to standard error."),
         "shutdown": Key(SHUTDOWN, "What happens on SIGTERM."),

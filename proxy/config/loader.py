@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 from proxy.config import keys
-from proxy.config.addresses import LISTEN, SERVER_NAME, is_loopback, reaches
+from proxy.config.addresses import LISTEN, SERVER_NAME, is_loopback
 from proxy.config.builders import Values, beside_policy
 from proxy.config.credentials import adds_credentials
-from proxy.config.document import Node, parse_document
+from proxy.config.document import Node, dotted, parse_document
 from proxy.config.faults import Fault, Faults, PolicyError
+from proxy.config.listeners import Listener, check_clashes, check_loops
 from proxy.config.places import Place, Refused, Source
 from proxy.config.proxies import with_proxies
 from proxy.config.routes import RouteCompiler
 from proxy.config.shapes import Scalar, inherit
-from proxy.policy.settings import DEFAULT_NAME, MIB, Address, Settings, Upstream
+from proxy.policy.settings import DEFAULT_NAME, MIB, Address, Settings
 
 MAX_FILE_SIZE = 4 * MIB
 DEFAULT_HOST_VARIABLE = "RETRY_PROXY_DEFAULT_HOST"
@@ -142,9 +143,9 @@ def _assemble(values: Values, root: Place) -> Settings:
         written = {DEFAULT_NAME: values["upstream"], **written}
     upstreams = tuple(replace(upstream, name=name) for name, upstream in written.items())
     if not root["upstream"] and not root.faulty:
-        if not places:
+        if not places and not values.get("tcp"):
             root["upstream"].fault(f"is missing; write {keys.FILE.example}, or give --upstream")
-        elif not root["routes"] or not values["routes"]:
+        elif places and not values.get("routes"):
             root["upstreams"].fault("no route leads to these; add routes, or a top-level upstream")
 
     plain = ("trusted_proxies", "limits", "log", "shutdown", "deliveries")
@@ -158,10 +159,8 @@ def _assemble(values: Values, root: Place) -> Settings:
         deliveries = replace(settings.deliveries, store=beside_policy(store, root))
         settings = replace(settings, deliveries=deliveries)
     settings = _with_listeners(settings, values, root)
-    _check_own_addresses(settings, places, root)
-    own = [each for each in (settings.listen, settings.admin) if each]
-    upstreams = tuple(with_proxies(each, own, places[each.name]) for each in upstreams)
-    return replace(settings, upstreams=upstreams)
+    tcp_places = [place for _, place in values.get("tcp", ())]
+    return _with_addresses_checked(settings, places, tcp_places, root)
 
 
 def _upstream_places(root: Place) -> dict[str, Place]:
@@ -193,25 +192,32 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
             f'or "{_with_host(listen, host)}" if that is meant'
         )
     admin = _with_host(admin, host) if admin else None
-    return replace(settings, listen=_with_host(listen, host), admin=admin)
+    tcp = (replace(each, listen=_with_host(each.listen, host)) for each, _ in values.get("tcp", ()))
+    return replace(settings, listen=_with_host(listen, host), admin=admin, tcp=tuple(tcp))
 
 
-def _check_own_addresses(settings: Settings, places: dict[str, Place], root: Place) -> None:
-    listen, admin = settings.listen, settings.admin
-    if root["listen"].faulty or root["admin"].faulty:
-        return
-    if admin and (reaches(admin, listen) or reaches(listen, admin)):
-        place = root["admin"] if root["admin"] else root["listen"]
-        place.fault(f"listen and admin are both {listen}; give one of them another port")
+def _listeners(settings: Settings, tcp_places: list[Place], root: Place) -> list[Listener]:
+    """Without those that are faulty, for which a default stands in."""
+    listeners = []
+    if settings.upstreams or not settings.tcp:  # or there is no HTTP to listen for
+        listeners.append(Listener("listen", settings.listen, root["listen"]))
+    if settings.admin:
+        listeners.append(Listener("admin", settings.admin, root["admin"]))
+    for service, place in zip(settings.tcp, tcp_places, strict=True):
+        listeners.append(Listener(dotted(place["listen"].path), service.listen, place["listen"]))
+    return [each for each in listeners if not each.place.faulty]
+
+
+def _with_addresses_checked(
+    settings: Settings, places: dict[str, Place], tcp_places: list[Place], root: Place
+) -> Settings:
+    listeners = _listeners(settings, tcp_places, root)
+    check_clashes(listeners)
+    for service, place in zip(settings.tcp, tcp_places, strict=True):
+        check_loops([service.upstream.address], listeners, place["upstream"])
+    upstreams, own = [], [each.address for each in listeners]
     for upstream in settings.upstreams:
-        for name, own in (("listen", listen), ("admin", admin)):
-            if own and _leads_to(upstream, own):
-                place = places[upstream.name]
-                (place["url"] if place["url"] else place).fault(
-                    f"is the proxy's own {name} address, {own}; "
-                    f"name the service's address, or move the proxy with {name} or --{name}"
-                )
-
-
-def _leads_to(upstream: Upstream, listener: Address) -> bool:
-    return any(reaches(url.address, listener) for url in upstream.urls)
+        place = places[upstream.name]
+        check_loops((url.address for url in upstream.urls), listeners, place["url"] or place)
+        upstreams.append(with_proxies(upstream, own, place))
+    return replace(settings, upstreams=tuple(upstreams))

@@ -19,6 +19,7 @@ DEFAULT_NAME = "default"  # of the top-level upstream, and of the route that tak
 Field = tuple[bytes, bytes]
 Pairs = tuple[tuple[str, str], ...]
 Jitter = Literal["full", "equal", "decorrelated", "additive", "none"]
+TcpScheme = Literal["postgresql", "redis", "rediss", "tcp"]
 ErrorKind = Literal["connect", "reset", "timeout"]
 
 
@@ -268,6 +269,27 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True)
+class TcpUrl:
+    """The user, password and database are for the readiness check only."""
+
+    scheme: TcpScheme
+    address: Address
+    user: bytes = field(default=b"", repr=False)
+    password: bytes = field(default=b"", repr=False)
+    database: bytes = b""
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.address}"
+
+
+@dataclass(frozen=True, slots=True)
+class TcpService:
+    listen: Address
+    upstream: TcpUrl
+    max_wait: float = 10
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     header_size: int = 64 * KIB
     replay_body: int = 64 * MIB
@@ -312,3 +334,4 @@ class Settings:
     log: Log = Log()
     shutdown: Shutdown = Shutdown()
     deliveries: Deliveries = Deliveries()
+    tcp: tuple[TcpService, ...] = ()

@@ -8,7 +8,7 @@ record -> observer -> tally -> metrics, history -> status -> admin
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -23,7 +23,7 @@ from proxy.telemetry.admin import Admin
 from proxy.telemetry.logs import installed_handler
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.request_log import RequestLog
-from proxy.telemetry.state import State
+from proxy.telemetry.state import State, TcpCounts
 from proxy.telemetry.tracing import tracer_for
 
 SPANS_PATIENCE = 2.0
@@ -54,6 +54,9 @@ class Telemetry(State):
         self.observers = {name: cast(RouteObserver, x.observer) for name, x in routes.items()}
         self._handler.use(self, policy.log)
         self._requests.use(policy.log)
+
+    def use_tcp(self, ports: Sequence[TcpCounts]) -> None:
+        self.tcp = ports
 
     def refused(self, status: int, detail: str) -> None:
         self.unrouted[status] += 1

@@ -1,9 +1,10 @@
 """`/metrics`. Labels come from the policy, a lookup or a fixed set, and never from a request."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from typing import Any
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
@@ -12,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 from proxy import __version__
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
+from proxy.engine.upstream.addresses import Addresses
 from proxy.policy.outcome import Fault, Stop
 from proxy.telemetry.catalogue import CATALOGUE
 from proxy.telemetry.state import State, budget_left, hedge_after, rate_limit, waiting
@@ -76,6 +78,7 @@ async def render(state: State) -> bytes:
     scrape = Scrape()
     _process(scrape, state)
     _deliveries(scrape, state)
+    _tcp(scrape, state)
     for name, upstream in state.upstreams.items():
         _upstream(scrape, upstream, name)
     routes = [(route, state.observers[name].tally) for name, route in state.routes.items()]
@@ -134,19 +137,36 @@ def _protection(scrape: Scrape, live: Route) -> None:
 def _upstream(scrape: Scrape, live: Upstream, upstream: str) -> None:
     scrape.put("retry_pool_in_flight", live.connections.used, upstream=upstream)
     scrape.put("retry_pool_waiting_requests", len(live.connections.queue), upstream=upstream)
-    # URLs that differ only in scheme or path share a name and addresses. A series must be unique.
-    names = {url.address.host: not name.failing for url, name in live.names.items()}
+    _addresses(scrape, [live], upstream)
+
+
+def _addresses(scrape: Scrape, sets: Sequence[Addresses[Any]], upstream: str) -> None:
+    """URLs that differ only in scheme, user or path share addresses. A series must be unique."""
+    names = {url.address.host: not x.failing for live in sets for url, x in live.names.items()}
     scrape.put_each("retry_upstream_lookup_successful", "host", names, upstream=upstream)
-    for address in dict.fromkeys(each.address for each in live.replicas):
-        replicas = [each for each in live.replicas if each.address == address]
+    left_out = {each: live.why_left_out(each) for live in sets for each in live.replicas}
+    for address in dict.fromkeys(each.address for each in left_out):
+        replicas = [each for each in left_out if each.address == address]
         opened, idle = map(sum, zip(*(x.endpoint.connections for x in replicas), strict=True))
         labels = {"upstream": upstream, "address": str(address)}
         failures = sum(each.failures for each in replicas)
         scrape.put("retry_upstream_up", not all(each.down for each in replicas), **labels)
-        scrape.put("retry_upstream_left_out", all(map(live.why_left_out, replicas)), **labels)
+        scrape.put("retry_upstream_left_out", all(map(left_out.get, replicas)), **labels)
         scrape.put("retry_upstream_address_failures_total", failures, **labels)
         scrape.put("retry_pool_connections", opened - idle, **labels, state="busy")
         scrape.put("retry_pool_connections", idle, **labels, state="idle")
+
+
+def _tcp(scrape: Scrape, state: State) -> None:
+    for port in state.tcp:
+        labels = {"listen": str(port.listen), "upstream": port.upstream.name}
+        scrape.put_each("retry_tcp_connections_total", "outcome", port.outcomes, **labels)
+        scrape.put("retry_tcp_held_seconds_total", port.held_seconds, **labels)
+        scrape.put("retry_tcp_open_connections", port.open, **labels)
+        scrape.put("retry_tcp_waiting_connections", port.waiting, **labels)
+    upstreams = state.tcp_upstreams()
+    for name in dict.fromkeys(each.name for each in upstreams):
+        _addresses(scrape, [each for each in upstreams if each.name == name], name)
 
 
 def _deliveries(scrape: Scrape, state: State) -> None:

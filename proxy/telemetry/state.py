@@ -2,14 +2,32 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from proxy.engine.backlog import Backlog
 from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
+from proxy.engine.upstream.addresses import Addresses
+from proxy.policy.settings import Address
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.sink import Sink
+
+
+class TcpCounts(Protocol):
+    """A TCP service's port, which is in a layer that this one may not import."""
+
+    listen: Address
+    outcomes: dict[str, int]
+    held_seconds: float
+    open: int
+
+    @property
+    def waiting(self) -> int: ...
+
+    @property
+    def upstream(self) -> Addresses[Any]: ...
 
 
 class State:
@@ -24,10 +42,14 @@ class State:
         self.started_at = self.loaded_at = time.time()
         self.routes: Mapping[str, Route] = {}
         self.upstreams: Mapping[str, Upstream] = {}
+        self.tcp: Sequence[TcpCounts] = ()
         self.observers: dict[str, RouteObserver] = {}
         self.reloads = {"success": 0, "failure": 0}
         self.needs_restart: list[str] = []
         self.unrouted: Counter[int] = Counter()  # by status
+
+    def tcp_upstreams(self) -> list[Addresses[Any]]:
+        return list(dict.fromkeys(each.upstream for each in self.tcp))
 
     def backlogs(self) -> Mapping[str, Backlog]:
         return self.deliveries() if self.deliveries else {}

@@ -6,10 +6,10 @@ from typing import Any
 
 from proxy import __version__
 from proxy.engine.route import Route
-from proxy.engine.upstream import Upstream
+from proxy.engine.upstream.addresses import Addresses
 from proxy.telemetry.history import STEP, STEPS
 from proxy.telemetry.observer import RouteObserver
-from proxy.telemetry.state import State, budget_left, hedge_after, rate_limit, waiting
+from proxy.telemetry.state import State, TcpCounts, budget_left, hedge_after, rate_limit, waiting
 
 MOST_CHARTED = 24
 
@@ -36,7 +36,11 @@ def status_of(state: State, with_history: bool) -> Document:
         },
         "window": {"step": STEP, "steps": STEPS},
         "routes": routes,
-        "upstreams": [_upstream(name, each) for name, each in state.upstreams.items()],
+        "upstreams": [
+            *(_upstream(each, len(each.connections.queue)) for each in state.upstreams.values()),
+            *(_upstream(each, 0) for each in state.tcp_upstreams()),
+        ],
+        "tcp": [_tcp(each) for each in state.tcp],
         "deliveries": [{"route": name, **asdict(each)} for name, each in state.backlogs().items()],
         "limits": {key: {"used": each.used, "limit": each.limit} for key, each in limits.items()},
         "unrouted": state.unrouted.total(),
@@ -69,14 +73,25 @@ def _interest(route: Document) -> tuple[bool, bool, int]:
     return is_open, route["recent"]["failed"] > 0, route["recent"]["requests"]
 
 
-def _upstream(name: str, upstream: Upstream) -> Document:
+def _tcp(port: TcpCounts) -> Document:
+    return {
+        "listen": str(port.listen),
+        "upstream": port.upstream.name,
+        "open": port.open,
+        "waiting": port.waiting,
+        "outcomes": port.outcomes,
+    }
+
+
+def _upstream(upstream: Addresses[Any], queued: int) -> Document:
     addresses = []
     for replica in upstream.replicas:
         opened, idle = replica.endpoint.connections
         addresses.append(
             {
                 "address": str(replica.address),
-                "down": replica.down and replica.down.name.lower(),
+                "down": replica.down
+                and (upstream.why_unready(replica) or replica.down.name.lower()),
                 "left_out": upstream.why_left_out(replica),
                 "failures": replica.failures,
                 "last_failure": replica.last_failure,
@@ -85,8 +100,8 @@ def _upstream(name: str, upstream: Upstream) -> Document:
             }
         )
     return {
-        "name": name,
-        "waiting": len(upstream.connections.queue),
+        "name": upstream.name,
+        "waiting": queued,
         "failing_lookups": [url.address.host for url, x in upstream.names.items() if x.failing],
         "addresses": addresses,
     }

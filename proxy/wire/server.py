@@ -1,11 +1,6 @@
-"""The data port: it listens, ends connections that have gone quiet, and drains."""
+"""The data port: it ends connections that have gone quiet, and drains."""
 
 import asyncio
-import contextlib
-import errno
-import os
-import socket
-import stat
 from collections.abc import Callable
 from typing import cast
 
@@ -14,33 +9,23 @@ from proxy.policy.admission import Refused
 from proxy.policy.settings import Address
 from proxy.wire.caller import CallerConnection
 from proxy.wire.intake import Intake
+from proxy.wire.net.listening import Listener
 from proxy.wire.port import Port
 
-BACKLOG = 4096
 SWEEP = 1.0
 KEEP_ALIVE = 3600.0  # longer than callers keep theirs, so that they never race our close
 LAST_CALL = 0.5  # a request may be on its way over a connection that looks idle
 
 
-async def listen(factory: Callable[[], asyncio.Protocol], address: Address) -> asyncio.Server:
+async def listen(factory: Callable[[], asyncio.Protocol], address: Address) -> Listener:
     """Raises OSError."""
-    loop = asyncio.get_running_loop()
-    if address.socket_path is None:
-        return await loop.create_server(factory, address.host, address.port, backlog=BACKLOG)
-    _refuse_live_socket(address.socket_path)
-    return await loop.create_unix_server(factory, address.socket_path, backlog=BACKLOG)
+    listener = Listener(address)
+    listener.serve(factory)
+    return listener
 
 
-def bound_address(listener: asyncio.Server) -> Address:
-    name = listener.sockets[0].getsockname()
-    return Address(socket_path=name) if isinstance(name, str) else Address(*name[:2])
-
-
-def _refuse_live_socket(path: str) -> None:
-    """asyncio removes a socket file that is in its way, even one that is being served."""
-    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
-        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == 0:
-            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+def bound_address(listener: Listener) -> Address:
+    return listener.address
 
 
 class Server(Port):

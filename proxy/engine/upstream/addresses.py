@@ -99,6 +99,10 @@ class Addresses(Generic[E]):
             return "health_check"
         return "failures" if replica.health.left_out else None
 
+    def why_unready(self, replica: Replica[E]) -> str | None:
+        """For a protocol in which an address can be down although it accepts connections."""
+        return None
+
     def tell_when_up(self, watcher: Watcher) -> None:
         self._watchers[watcher] = None
 
@@ -171,7 +175,8 @@ class Addresses(Generic[E]):
             self._stop_probing(replica)
         else:
             if not replica.down:
-                self._say(logging.WARNING, "address down", replica, error=fault.label)
+                error = self.why_unready(replica) or fault.label
+                self._say(logging.WARNING, "address down", replica, error=error)
             replica.connected(fault)
         self._review()
 

@@ -171,6 +171,17 @@ function otherRoutes(routes, view) {
   return table(`Other routes, last ${view.name}`, ["Route", "Requests", "Saved", "Failed", "Retries", "p99", ""], routes.map(row));
 }
 
+function tcpServices(ports) {
+  const row = ({ listen, upstream, open, waiting, outcomes }) => {
+    const failed = outcomes.failed + outcomes.unready;
+    return [
+      `${listen} to ${upstream}`, count(sum(Object.values(outcomes))), count(outcomes.saved),
+      failed ? pill("failed", count(failed)) : "0", count(open), waiting ? pill("fallback", count(waiting)) : "0",
+    ];
+  };
+  return table("TCP services", ["Service", "Connections", "Saved", "Failed", "Open", "Held"], ports.map(row));
+}
+
 function addressPill({ down, left_out }) {
   if (down) return pill("failed", down);
   return left_out ? pill("fallback", `left out: ${left_out.replace("_", " ")}`) : pill("saved", "up");
@@ -226,9 +237,10 @@ function show(status) {
   fill("health", status.ready ? pill("saved", "ready") : pill("fallback", "not ready"));
   fill("about", present([status.version, `up ${duration(status.uptime)}`, loaded]).join(" · "));
   fill("notices", notices(status));
-  fill("totals", totals(status, view));
+  fill("totals", routes.length && totals(status, view));
   fill("routes", routes.filter((route) => route.history).map((route) => routeCard(route, view)));
   fill("others", otherRoutes(routes.filter((route) => !route.history), view));
+  fill("tcp", tcpServices(status.tcp));
   fill("shared", shared(status));
 }
 

@@ -1,0 +1,41 @@
+"""The addresses that the proxy listens on must differ, and no upstream may be one of them."""
+
+from collections.abc import Iterable
+from itertools import combinations
+from typing import NamedTuple
+
+from proxy.config.addresses import reaches
+from proxy.config.places import Place
+from proxy.policy.settings import Address
+
+
+class Listener(NamedTuple):
+    key: str
+    address: Address
+    place: Place  # where it is written, or would be
+
+
+def check_clashes(listeners: list[Listener]) -> None:
+    for first, second in combinations(listeners, 2):
+        if _clash(first.address, second.address) or _clash(second.address, first.address):
+            (second.place or first.place).fault(
+                f"{first.key} and {second.key} are both {first.address}; "
+                "give one of them another port"
+            )
+
+
+def check_loops(targets: Iterable[Address], listeners: list[Listener], place: Place) -> None:
+    for target in targets:
+        for key, own, _ in listeners:
+            if reaches(target, own):
+                means = f"{key} or --{key}" if key in ("listen", "admin") else key
+                place.fault(
+                    f"is the proxy's own {key} address, {own}; "
+                    f"name the service's address, or move the proxy with {means}"
+                )
+
+
+def _clash(one: Address, other: Address) -> bool:
+    """A listener on every address of a family takes the port from all of them."""
+    everywhere = "::" if ":" in other.host else "0.0.0.0"
+    return reaches(one, other) or (one.host == everywhere and one.port == other.port != 0)

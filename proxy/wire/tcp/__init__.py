@@ -1,0 +1,1 @@
+"""Databases and other TCP services, whose connections are held but never replayed."""

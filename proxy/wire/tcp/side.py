@@ -1,0 +1,59 @@
+"""Either end of a relayed connection, until the tunnel takes over."""
+
+import asyncio
+from typing import cast
+
+from proxy.engine.quota import Quota
+from proxy.policy.settings import KIB
+from proxy.wire.tunnel import Arrived
+
+# Reading is the only way to see a client leave, and what it sends before an answer is seldom more.
+MOST_EARLY = 64 * KIB
+
+
+class Side(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, memory: Quota) -> None:
+        loop = asyncio.get_running_loop()
+        self.early = b""
+        self.broken = False
+        self.ended: asyncio.Future[None] = loop.create_future()  # it will send no more
+        self.closed: asyncio.Future[None] = loop.create_future()
+        self._memory = memory
+        self._news = asyncio.Event()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.early += data
+        self._memory.add(len(data))
+        self._news.set()
+        if len(self.early) >= MOST_EARLY or self._memory.full:
+            self.transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        if not self.ended.done():
+            self.ended.set_result(None)
+        self._news.set()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.broken = exc is not None
+        self._memory.give_back(len(self.early))
+        self._memory = Quota(0)  # its last words may still be taken
+        self.eof_received()
+        self.closed.set_result(None)
+
+    async def first_bytes(self, count: int) -> bytes:
+        """Fewer if no more can come. They are still passed on."""
+        while len(self.early) < count and not self.ended.done() and self.transport.is_reading():
+            self._news.clear()
+            await self._news.wait()
+        return self.early[:count]
+
+    def hand_over(self) -> Arrived:
+        early, self.early = self.early, b""
+        self._memory.give_back(len(early))
+        return Arrived(self.transport, early, self.ended.done())
