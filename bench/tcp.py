@@ -62,12 +62,13 @@ def output_of(*command: object) -> str:
     return subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout.decode()
 
 
-def pgbench_at(port: int) -> list[object]:
-    return [POSTGRESQL / "pgbench", "-h", HOST, "-p", port, "-U", "postgres"]
+def run_pgbench(port: int, options: str) -> str:
+    url = f"postgresql://postgres@{HOST}:{port}/postgres"
+    return output_of(POSTGRESQL / "pgbench", *options.split(), url)
 
 
 def pgbench(port: int, options: str, pattern: str = r"tps = ([\d.]+)") -> float:
-    return float(re.findall(pattern, output_of(*pgbench_at(port), *options.split()))[-1])
+    return float(re.findall(pattern, run_pgbench(port, options))[-1])
 
 
 def redis_benchmark(port: int, options: str) -> float:
@@ -130,7 +131,7 @@ def main(arguments: list[str]) -> int:
         postgresql, redis = PostgreSQL(folder, free_port()), Redis(folder, free_port())
         try:
             asyncio.run(postgresql.start(shared_buffers="32MB"))
-            output_of(*pgbench_at(postgresql.port), "-i")
+            run_pgbench(postgresql.port, "-i")
             asyncio.run(redis.start())
             for scheme, server in (("postgresql", postgresql), ("redis", redis)):
                 cases = measures(options.seconds)[scheme]

@@ -17,9 +17,10 @@ from proxy.wire.tcp.readiness import Streams, Verdict
 
 log = logging.getLogger(__name__)
 
-# How long "ready" holds: less than a restart takes, since nothing else may show that there was one.
-# This also caps what checks cost a busy server. A plain port has no check but the client's connect.
-READY_FOR = {"postgresql": 0.05, "redis": 0.01, "rediss": 0.01}
+# How long "ready" holds, which caps what checks cost a busy server. A restart may leave no other
+# sign, so this is less than the quickest: 16 ms for an empty PostgreSQL, and 7 ms for Redis.
+# A plain port has no check but the client's own connect.
+READY_FOR = {"postgresql": 0.015, "redis": 0.005, "rediss": 0.005}
 # A server may log each check that it denies. So only clients that come seldom are checked for.
 DENIED_CHECKS = settings.Budget(0, 0.1, 5)
 # PostgreSQL logs each "not yet" too, and a recovery can take hours with no client waiting.
