@@ -2,12 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from proxy.engine.gate.claim import Permit
+from proxy.engine.lag import Lag, Timer
 from proxy.engine.message import Request, Response
 from proxy.policy.outcome import Failure, Fault, blames_replica
 from proxy.policy.settings import Address, Field, Timeout, Url
+
+# After a stall of this many seconds, an upstream may have lost patience with a new connection.
+LONG_STALL = 0.5
+# How often that is a reason to connect again. Under constant lag, a real fault must still show.
+SECOND_CHANCES = 2
 
 
 class Target(Permit, Protocol):
@@ -34,11 +42,21 @@ class Deadline:
         return max(self._started, uploaded) + self._seconds
 
 
+@dataclass(slots=True)
+class Timing:
+    """An attempt's times as the breaker gets them: moved up, so that our lag is no part of them."""
+
+    started_at: float
+    written_at: float | None
+    ended_at: float | None
+
+
 class Attempt:
     retry = 0  # how many retries this makes; a connect that the breaker held makes none
     hedge = False
     delay = 0.0  # the backoff before it
     fault: Fault | None = None
+    _second_chances = SECOND_CHANCES
 
     def __init__(
         self,
@@ -66,8 +84,11 @@ class Attempt:
         self.ended_at: float | None = None  # by a response's head, a fault or being dropped
         self.response: Response | None = None
         self.failure: Failure | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._deadline_timer: asyncio.TimerHandle | None = None
+        self.lag = 0.0  # once it has ended: for how much of its time the proxy may have stalled
+        self._stalls: Lag | None = None
+        self._stalls_before = 0.0
+        self._timer: Timer | None = None
+        self._deadline_timer: Timer | None = None
 
     @property
     def url(self) -> Url:
@@ -85,6 +106,34 @@ class Attempt:
     @property
     def blames_replica(self) -> bool:
         return blames_replica(self.failure, self.response.status if self.response else 0)
+
+    @property
+    def lag_so_far(self) -> float:
+        return self._stalls.total(self._loop.time()) - self._stalls_before if self._stalls else 0
+
+    def excused(self, usual: float | None) -> float:
+        """The part of its time that lag explains. The upstream works on while the proxy stalls."""
+        took = (self.ended_at or self.started_at) - self.started_at
+        return 0.0 if usual is None else max(0.0, min(self.lag, took - usual))
+
+    def timing(self, usual: float | None) -> Timing:
+        """For an attempt that has ended, as though it had only just done so."""
+        assert self.ended_at is not None
+        now = self._loop.time()
+        since, started_at = now - self.ended_at, self.started_at
+        if self.response is not None:
+            started_at += since + self.excused(usual)
+        return Timing(started_at, self.written_at and self.written_at + since + self.lag, now)
+
+    def mind(self, stalls: Lag) -> None:
+        """For an endpoint that runs in real time."""
+        if self._stalls is None:
+            self._stalls, self._stalls_before = stalls, stalls.begin(self.started_at)
+
+    def take_second_chance(self) -> bool:
+        """Whether a failure before the first byte may be the proxy's doing."""
+        self._second_chances -= 1
+        return self.lag_so_far >= LONG_STALL and self._second_chances >= 0
 
     def follow(self, earlier: Sequence["Attempt"]) -> None:
         self.earlier = tuple(earlier)
@@ -145,10 +194,17 @@ class Attempt:
     def watch(self, deadline: Deadline) -> None:
         left = deadline.at - self._loop.time()
         if left > 1e-6:
-            self._deadline_timer = self._loop.call_later(max(left, 0.001), self.watch, deadline)
+            self._deadline_timer = Timer(
+                self._loop, max(left, 0.001), partial(self.watch, deadline)
+            )
         else:
             body = self.request.body
             self.fail(Fault.CALLER_STALLED if body and body.starved else Fault.DEADLINE)
+
+    def give_up(self) -> None:
+        """Ends it with neither an answer nor a fault. It must still be closed."""
+        if self.ended_at is None:
+            self._end()
 
     def close(self) -> None:
         """Frees all that it holds, at any stage. It may be called again."""
@@ -166,7 +222,9 @@ class Attempt:
             abort()
 
     def _end(self) -> None:
-        self.ended_at = self._loop.time()
+        self.ended_at = now = self._loop.time()
+        if self._stalls is not None:
+            self.lag = self._stalls.end(now) - self._stalls_before
         if self._timer is not None:
             self._restart_timer(None)
         if self._deadline_timer is not None:
@@ -180,4 +238,4 @@ class Attempt:
             self._timer.cancel()
             self._timer = None
         if fault and self.timeout.attempt and self.ended_at is None:
-            self._timer = self._loop.call_later(self.timeout.attempt, self.fail, fault)
+            self._timer = Timer(self._loop, self.timeout.attempt, partial(self.fail, fault))

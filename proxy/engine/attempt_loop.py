@@ -82,6 +82,7 @@ class AttemptLoop:
 
     def close(self, stop: Stop | None) -> None:
         if stop is Stop.CALLER_LEFT and self.attempts and self.attempts[-1].ended_at is None:
+            self.attempts[-1].give_up()
             self._tell_breaker(self.attempts[-1], Ending.ABANDONED)
         for attempt in self.attempts:
             attempt.close()
@@ -225,20 +226,22 @@ class AttemptLoop:
             if failure is not None or gate.breaker.machine.watching:
                 self._tell_breaker(attempt, ending_of(failure))
             elif attempt.ended_at is not None:
-                gate.breaker.machine.usual.add(attempt.started_at, attempt.ended_at)
+                usual = gate.breaker.machine.usual
+                excused = attempt.excused(usual.value) if attempt.lag else 0
+                usual.add(attempt.started_at + excused, attempt.ended_at)
         if gate.pacer is not None and response is not None and attempt.ended_at is not None:
             refused = response.status == 429 or bool(failure and failure.too_many)
             gate.pacer.rate.answered(refused, attempt.started_at, attempt.ended_at)
 
     def _tell_breaker(self, attempt: Attempt, ending: Ending) -> None:
         if (breaker := self.route.gate.breaker) is not None:
-            breaker.ended(self._visit, attempt, ending)
+            breaker.ended(self._visit, attempt.timing(breaker.machine.usual.value), ending)
 
     def _failure_from_fault(self, attempt: Attempt) -> Failure:
         assert attempt.fault is not None
         policy, waited = self.route.policy, self.route.loop.time() - attempt.started_at
         total = None if self.request.timeout else policy.timeout.total
-        hung = attempt.sent and total is not None and waited > total / 2
+        hung = attempt.sent and total is not None and waited - attempt.lag > total / 2
         return classify_fault(policy.retry, attempt.fault, attempt.sent, hung)
 
     async def _back_off(self, attempt: Attempt, failure: Failure) -> Stop | None:

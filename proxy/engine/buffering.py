@@ -1,12 +1,12 @@
 """Holding a response for a moment, so that it can be judged, retried unseen or kept."""
 
-import asyncio
 import sys
 import zlib
 
 import brotli
 
 from proxy.engine.attempt import Attempt
+from proxy.engine.lag import within
 from proxy.engine.message import Response
 from proxy.engine.stream import Broken
 from proxy.policy.classify import needs_body
@@ -51,7 +51,7 @@ async def finish(response: Response, patience: float) -> None:
         return
     pieces, size = [response.body], len(response.body)
     try:
-        async with asyncio.timeout(patience):
+        async with within(patience):
             while size <= SMALL:
                 pieces.append(await response.stream.read())
                 size += len(pieces[-1])

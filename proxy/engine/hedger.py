@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol
 
 from proxy.engine.attempt import Attempt
+from proxy.engine.lag import Timer
 from proxy.policy.hedge import Hedging
 
 
@@ -20,7 +21,7 @@ class Runner(Protocol):
 async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
     """Gives the winner, judged. A failure wins only when nothing else is running."""
     running, loop, lost = [first], first.waiter.get_loop(), None
-    timer = None if hedging.after is None else loop.call_later(hedging.after, first.wake)
+    timer = None if hedging.after is None else Timer(loop, hedging.after, first.wake)
     try:
         await first.waiter
         if first.ended_at is None and hedging.affordable and (hedge := runner.launch_hedge()):
@@ -43,7 +44,8 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
     if lost and lost.failure and attempt.failure:
         attempt.failure.heed(lost.failure)
     if good and attempt.ended_at is not None:
-        hedging.finished(attempt.ended_at - first.started_at, attempt.hedge)
+        took = attempt.ended_at - first.started_at - first.excused(hedging.after)
+        hedging.finished(took, attempt.hedge)
     return attempt
 
 

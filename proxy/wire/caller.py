@@ -21,6 +21,7 @@ from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault, Stop
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.inbound import Inbound, declared_length
+from proxy.wire.net import keepalive
 from proxy.wire.port import Port
 from proxy.wire.tunnel import FLUSH_LIMIT, Upgraded, close_when_flushed, shut_sending
 
@@ -60,6 +61,7 @@ class CallerConnection(Inbound):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         """aiohttp's would also set TCP_NODELAY, slowly, which both event loops have done."""
         self.transport = cast(asyncio.Transport, transport)
+        keepalive.keep_alive(transport)
         name = transport.get_extra_info("peername")
         self.peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
         self.port.connection_made(self, self.transport)

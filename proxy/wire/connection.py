@@ -6,26 +6,35 @@ left over. In any other case it is closed, so no response can reach the wrong re
 
 import asyncio
 import contextlib
-import os
 from dataclasses import dataclass
 from typing import cast
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.body import Body
+from proxy.engine.lag import Lag
 from proxy.engine.message import Response
 from proxy.engine.quota import Quotas
 from proxy.engine.stream import Broken
 from proxy.engine.upstream.connections import Connections, Link
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
+from proxy.policy.settings import KIB
 from proxy.wire.download import Download
 from proxy.wire.fields import LAST_CHUNK, chunk
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.tls import is_certificate_error
+from proxy.wire.net.unread import Salvage, has_news
 from proxy.wire.outbound import HeadWriter
-from proxy.wire.outbox import Outbox
 from proxy.wire.responses import ResponseReader
+from proxy.wire.shortage import Shortage
+from proxy.wire.silence import Silence
 from proxy.wire.tunnel import Upgraded
+
+# No upstream closes an idle connection this soon after a request. Past it, the socket is checked
+# just before the next write, since a proxy that has stalled has not seen the close yet.
+SURELY_OPEN = 0.25
+# A socket takes this much at once, so no later write can fail with the answer unread.
+ONE_WRITE = 8 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +44,8 @@ class Shared:
     quotas: Quotas
     writer: HeadWriter
     links: LinkRewriter | None
-    outbox: Outbox
+    lag: Lag
+    shortage: Shortage
 
 
 class Connection(Link, asyncio.Protocol):
@@ -51,34 +61,25 @@ class Connection(Link, asyncio.Protocol):
         self._download: Download | None = None
         self._upload: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # set while writing is paused
-        self.active_at = self._loop.time()
-        # One timer serves all requests: it looks at the time when it fires, and is set again.
-        self._silence_limit = FOREVER
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = FOREVER
+        self._salvage: Salvage | None = None  # set while a write may yet fail
+        self._silence = Silence(self._loop, self._heard_at, self._fall_silent)
+        self._sent_at = self.active_at = self._loop.time()
+        self._read_late_by = 0.0  # at most, for the last response
 
     def send(self, attempt: Attempt) -> None:
-        request, head = attempt.request, self._shared.writer.head(attempt)
+        request, data = attempt.request, self._shared.writer.head(attempt)
         self.uses += 1
         self._attempt = attempt
         attempt.abort, attempt.link = self.abort, self
-        attempt.sent = True
+        attempt.mind(self._shared.lag)
         self._reader.expect(request, self._shared.quotas.limits.header_size)
-        self.active_at = attempt.started_at
-        self._silence_limit = attempt.timeout.idle or FOREVER
-        if self.active_at + self._silence_limit < self._timer_at:
-            self._set_timer(self.active_at + self._silence_limit)
         body = request.body
-        if body is None:
-            self._shared.outbox.post(self.transport, head)
-        elif body.inline is None:
-            self.transport.write(head)
-            self._upload = asyncio.create_task(self._send_body(attempt, body))
-            return
+        if body is not None and body.inline is not None:
+            data += chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
+        if self.uses == 1 or (body is not None and body.inline is None):
+            self._start(data)
         else:
-            framed = chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
-            self._shared.outbox.post(self.transport, head + framed)
-        attempt.written()
+            self._loop.call_soon(self._start, data)  # with this turn's others, as in `Outbox`
 
     def abort(self) -> None:
         self._fail(Fault.RESET)
@@ -90,7 +91,7 @@ class Connection(Link, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         attempt, reader = self._attempt, self._reader
-        if attempt is None or reader.complete:
+        if attempt is None or reader.complete or not attempt.sent:
             self.abort()
             return
         self.active_at = self._loop.time()
@@ -122,8 +123,7 @@ class Connection(Link, asyncio.Protocol):
 
     def eof_received(self) -> None:
         """Left to itself, the transport would first wait to write the rest of an upload."""
-        if self in self.pool.idle:
-            self.pool.did_not_outlast(self._loop.time() - self.idle_since)
+        self._learn_from_close()
         if self._download is not None and self._reader.ends_with_connection:
             self._download.end()
             self._download = None
@@ -132,12 +132,15 @@ class Connection(Link, asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
         self.pool.open.discard(self)
-        if exc is not None and self._attempt is not None and self._attempt.request.body:
-            self._salvage()
+        if self._salvage is not None and (data := self._salvage.read()):
+            self.data_received(data)
         if exc is None:
             self.eof_received()
+        self._learn_from_close()
         self._fail(Fault.CERTIFICATE if is_certificate_error(exc) else Fault.RESET)
-        self._set_timer(FOREVER)
+        self._silence.stop()
+        if self._shared.shortage.waiting:
+            self._shared.shortage.serve_next()
 
     def pause_writing(self) -> None:
         self._writable = self._loop.create_future()
@@ -146,6 +149,28 @@ class Connection(Link, asyncio.Protocol):
         writable, self._writable = self._writable, None
         if writable is not None and not writable.done():
             writable.set_result(None)
+
+    def _start(self, data: bytes) -> None:
+        attempt, transport, now = self._attempt, self.transport, self._loop.time()
+        if attempt is None:
+            return
+        # On a new connection, TLS may have tickets to read.
+        if transport.is_closing() or (
+            now - self._sent_at > SURELY_OPEN and has_news(transport, only_a_close=self.uses == 1)
+        ):
+            self.abort()
+            return
+        self._sent_at = self.active_at = now
+        self._silence.allow(attempt.timeout.idle or FOREVER, now)
+        attempt.sent = True
+        body = attempt.request.body
+        if body is not None and (body.inline is None or len(data) > ONE_WRITE):
+            self._salvage = Salvage(transport)
+        transport.write(data)
+        if body is None or body.inline is not None:
+            attempt.written()
+        else:
+            self._upload = asyncio.create_task(self._send_body(attempt, body))
 
     async def _send_body(self, attempt: Attempt, body: Body) -> None:
         transport, chunked = self.transport, attempt.request.chunked
@@ -190,27 +215,32 @@ class Connection(Link, asyncio.Protocol):
         assert attempt is not None
         self._attempt = attempt.abort = None
         reader.forget()
+        self._read_late_by = attempt.lag
+        if self._salvage is not None:
+            self._stop_salvaging()
         unsent = attempt.request.body is not None and self.transport.get_write_buffer_size()
         idle = self.pool.idle_limit
         if reader.idle_hint is not None:
             idle = min(idle, max(reader.idle_hint / 2, reader.idle_hint - 1))
-        if unsent or not reader.reusable or not self.rest(now, idle):
+        if unsent or self._lost or not reader.reusable or not self.rest(now, idle):
             self.transport.close()
             return
-        self._silence_limit = idle
-        if now + idle < self._timer_at:
-            self._set_timer(now + idle)
+        self._silence.allow(idle, now)
+        if self._shared.shortage.waiting:
+            self._shared.shortage.serve_next()
 
     def _hand_over(self) -> None:
         """A tunnel owns the transport from here on."""
         if self._attempt is not None:
             self._attempt.abort = None
             self._attempt = None
-        self._set_timer(FOREVER)
+        self._stop_salvaging()
+        self._silence.stop()
 
     def _fail(self, fault: Fault) -> None:
         attempt, self._attempt = self._attempt, None
         self.pool.idle.pop(self, None)
+        self._stop_salvaging()
         if not self._lost:  # asyncio could report the loss a second time
             self.transport.abort()
         if self._upload is not None:
@@ -219,33 +249,34 @@ class Connection(Link, asyncio.Protocol):
         if self._download is not None:
             self._download.end(Fault.CUT_SHORT if fault is Fault.RESET else fault)
             self._download = None
-        if attempt is not None:
-            attempt.abort = None
+        if attempt is None:
+            return
+        attempt.abort = None
+        if attempt.sent or attempt.ended_at is not None:
+            attempt.fail(fault)
+        elif self.uses > 1 or attempt.take_second_chance():
+            # Not a byte has gone out, so this is no failure. Nor is it sent at once, since a whole
+            # pool may have closed, and one turn of the loop will find that out.
+            attempt.link = None
+            attempt.abort = self._loop.call_soon(self.pool.send, attempt).cancel
+        else:
             attempt.fail(fault)
 
-    def _salvage(self) -> None:
-        """A failed write closes the transport, but the refusal that explains it may be unread."""
-        sock = self.transport.get_extra_info("socket")
-        if sock is not None and self.transport.get_extra_info("sslcontext") is None:
-            self._reader.reusable = False
-            self.retire()
-            with contextlib.suppress(OSError):
-                if data := os.read(sock.fileno(), 64 * 1024):
-                    self.data_received(data)
+    def _stop_salvaging(self) -> None:
+        if self._salvage is not None:
+            self._salvage.close()
+            self._salvage = None
 
-    def _set_timer(self, at: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer_at = at
-        self._timer = self._loop.call_at(at, self._check_silence) if at < FOREVER else None
+    def _learn_from_close(self) -> None:
+        """The upstream counts from when it answered, which may be long before we read that."""
+        if self in self.pool.idle:
+            self.pool.did_not_outlast(self._loop.time() - self.idle_since + self._read_late_by)
 
-    def _check_silence(self) -> None:
-        now = self._loop.time()
-        if self._download is not None:
-            self.active_at = max(self.active_at, self._download.wanted_since(now))
-        due = self.active_at + self._silence_limit
-        if now < due - 0.001:
-            self._set_timer(due)
-            return
+    def _heard_at(self) -> float:
+        if self._download is None:
+            return self.active_at
+        return max(self.active_at, self._download.wanted_since(self._loop.time()))
+
+    def _fall_silent(self) -> None:
         body = self._attempt.request.body if self._attempt else None
         self._fail(Fault.CALLER_STALLED if body and body.starved else Fault.IDLE)

@@ -5,6 +5,7 @@ import ssl
 from functools import partial
 
 from proxy.engine.attempt import Attempt
+from proxy.engine.lag import lag_of
 from proxy.engine.quota import Quotas
 from proxy.engine.upstream.connections import Connections
 from proxy.engine.upstream.replica import Place
@@ -14,7 +15,7 @@ from proxy.wire.connection import Connection, Shared
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.dialling import Dialer, DialError
 from proxy.wire.outbound import HeadWriter
-from proxy.wire.outbox import Outbox
+from proxy.wire.shortage import Shortage
 
 
 class Pool(Connections):
@@ -29,12 +30,13 @@ class Pool(Connections):
         super().__init__(upstream, url.nearby)
         writer = HeadWriter(upstream, url)
         links = LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
-        shared = Shared(quotas, writer, links, Outbox())
-        self._new_connection = partial(Connection, self, shared)
+        self._shared = Shared(quotas, writer, links, lag_of(self.loop), Shortage(self))
+        self._new_connection = partial(Connection, self, self._shared)
         self._dialer = Dialer(url, place, upstream.tls.server_name, context)
         self._dialling: set[asyncio.Task[None]] = set()
 
     def dial_and_send(self, attempt: Attempt) -> None:
+        attempt.mind(self._shared.lag)
         task = asyncio.create_task(self._dial_and_send(attempt))
         self._dialling.add(task)
         task.add_done_callback(self._dialling.discard)
@@ -54,7 +56,12 @@ class Pool(Connections):
             connection = await self._dialer.dial(self._new_connection, timeout)
         except DialError as error:
             attempt.abort = None
-            attempt.fail(error.fault)
+            if error.fault is Fault.EXHAUSTED:
+                self._shared.shortage.wait(attempt)
+            elif error.fault.kind == "connect" and attempt.take_second_chance():
+                self.send(attempt)
+            else:
+                attempt.fail(error.fault)
             return
         if attempt.ended_at is None:
             self.send_on_new(connection, attempt)

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import cast
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.gate.slots import Slots
+from proxy.engine.lag import Timer
 from proxy.engine.upstream.addresses import Addresses, ResolverFor
 from proxy.engine.upstream.checks import keep_checking
 from proxy.engine.upstream.connections import Connections, Link
@@ -84,7 +86,7 @@ class Upstream(Addresses[Connections]):
 
     def note_abandoned(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
-            replica, ended = _replica(attempt), attempt.ended_at or 0
+            replica, ended = _replica(attempt), (attempt.ended_at or 0) - attempt.lag
             given_up = attempt.response is None and attempt.fault in (None, Fault.DEADLINE)
             if not given_up or attempt.blames_replica or replica.unresolved:
                 continue
@@ -116,7 +118,7 @@ class Upstream(Addresses[Connections]):
                 timer.cancel()
 
         timeout = attempt.timeout.connect or attempt.timeout.idle
-        timer = self._loop.call_later(timeout, attempt.fail, Fault.DNS) if timeout else None
+        timer = Timer(self._loop, timeout, partial(attempt.fail, Fault.DNS)) if timeout else None
         withdraw = self.names[url].after_lookup(go_on)
         attempt.abort = stop_waiting
 

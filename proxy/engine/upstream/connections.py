@@ -158,6 +158,14 @@ class Connections(ABC):
             self.loop.call_later(patience, self._make_way, attempt)
         link.send(attempt)
 
+    def send_on_any(self, attempt: Attempt) -> bool:
+        """With no new connection to be had, an old one is the smaller risk. False with none."""
+        now = self.loop.time()
+        if link := next((each for each in reversed(self.idle) if _alive(each, now)), None):
+            link.wake(attempt.started_at)
+            link.send(attempt)
+        return link is not None
+
     def is_ready(self, attempt: Attempt) -> bool:
         """Whether `send` would need no new connection."""
         return self._best(attempt) is not None

@@ -1,27 +1,21 @@
 """Opening a connection to one upstream address: TCP and TLS."""
 
 import asyncio
-import errno
 import socket
 import ssl
 from collections.abc import Callable
 from typing import TypeVar
 
-from aiohappyeyeballs import AddrInfoType, start_connection
-
+from proxy.engine.lag import within
 from proxy.engine.upstream.replica import Place
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import Address, Url
+from proxy.policy.settings import Url
 from proxy.wire.net.keepalive import keep_alive
 from proxy.wire.net.proxies import ForwardProxy, NoTunnel
+from proxy.wire.net.sockets import clarified, connect_first, fault_of
 from proxy.wire.net.tls import is_certificate_error
 
 P = TypeVar("P", bound=asyncio.Protocol)
-
-NEXT_ADDRESS_AFTER = 0.25  # RFC 8305
-
-_OUR_OWN_SHORTAGE = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
-_UNROUTABLE = {errno.ENETUNREACH, errno.EHOSTUNREACH}
 
 
 class DialError(Exception):
@@ -41,7 +35,7 @@ class Dialer:
 
     async def dial(self, protocol: Callable[[], P], timeout: float | None) -> P:
         try:
-            async with asyncio.timeout(timeout):
+            async with within(timeout):
                 transport, connection = await self._connect(protocol)
         except (OSError, UnicodeError) as error:
             raise DialError(_fault(error)) from None
@@ -66,22 +60,22 @@ class Dialer:
                 protocol, sock=sock, ssl=context, server_hostname=name
             )
         if len(self._place) == 1:
-            return await loop.create_connection(
-                protocol, address.host, address.port, ssl=context, server_hostname=name
-            )
-        # uvloop's create_connection cannot race several addresses.
-        ways = {each: _numeric(each) for each in self._place}
-        sock = await start_connection(list(ways.values()), happy_eyeballs_delay=NEXT_ADDRESS_AFTER)
-        self._place.sort(key=lambda each: ways[each][0] != sock.family)
+            try:
+                return await loop.create_connection(
+                    protocol, address.host, address.port, ssl=context, server_hostname=name
+                )
+            except OSError as error:
+                raise clarified(error, address) from None
+        first, sock = await connect_first(self._place)
+        self._place.sort(key=lambda each: each != first)
         return await loop.create_connection(protocol, sock=sock, ssl=context, server_hostname=name)
 
 
 async def _tunnel_through(proxy: ForwardProxy) -> socket.socket:
     try:
-        ways = list(map(_numeric, await proxy.addresses()))
-        sock = await start_connection(ways, happy_eyeballs_delay=NEXT_ADDRESS_AFTER)
+        _, sock = await connect_first(await proxy.addresses())
     except OSError as error:
-        if _fault(error) is Fault.EXHAUSTED:
+        if fault_of(error) is Fault.EXHAUSTED:
             raise
         raise NoTunnel(Fault.PROXY_UNREACHABLE) from None
     try:
@@ -92,12 +86,6 @@ async def _tunnel_through(proxy: ForwardProxy) -> socket.socket:
     return sock
 
 
-def _numeric(address: Address) -> AddrInfoType:
-    """It asks no resolver, so it does not block."""
-    kind, flags = socket.SOCK_STREAM, socket.AI_NUMERICHOST
-    return socket.getaddrinfo(address.host, address.port, type=kind, flags=flags)[0]
-
-
 def _fault(error: OSError | UnicodeError) -> Fault:
     if isinstance(error, socket.gaierror | UnicodeError):
         return Fault.DNS
@@ -105,6 +93,4 @@ def _fault(error: OSError | UnicodeError) -> Fault:
         return Fault.CERTIFICATE if is_certificate_error(error) else Fault.TLS
     if isinstance(error, TimeoutError):
         return Fault.CONNECT_TIMEOUT
-    if error.errno in _OUR_OWN_SHORTAGE:
-        return Fault.EXHAUSTED
-    return Fault.UNROUTABLE if error.errno in _UNROUTABLE else Fault.REFUSED
+    return fault_of(error)

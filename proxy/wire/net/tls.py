@@ -5,11 +5,12 @@ differ both ways: it refuses `my_api.a.test` under `*.a.test`, and it believes a
 a list of addresses.
 """
 
+import contextlib
 import os
 import ssl
 from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from proxy.policy.settings import Tls
 
@@ -42,7 +43,20 @@ def is_certificate_error(error: BaseException | None) -> bool:
     return "CERTIFICATE" in reason or "UNKNOWN_CA" in reason
 
 
+def decrypt(session: ssl.SSLObject, data: bytes) -> bytes:
+    """For the last bytes of a connection whose transport has gone."""
+    assert isinstance(session, _Session)
+    pieces = []
+    with contextlib.suppress(ssl.SSLError):  # which is also how the end of the input shows
+        session.incoming.write(data)
+        while piece := session.read():
+            pieces.append(piece)
+    return b"".join(pieces)
+
+
 class _Session(ssl.SSLObject):
+    incoming: ssl.MemoryBIO
+
     def do_handshake(self) -> None:
         super().do_handshake()
         if not (self.server_hostname and _is_for(self.server_hostname, self.getpeercert() or {})):
@@ -63,7 +77,9 @@ class _Context(ssl.SSLContext):
         # A last dot is for the resolver and an IPv6 zone for the kernel, not for the server.
         if isinstance(server_hostname, str):
             server_hostname = server_hostname.removesuffix(".").partition("%")[0]
-        return super().wrap_bio(incoming, outgoing, server_side, server_hostname, session)
+        made = super().wrap_bio(incoming, outgoing, server_side, server_hostname, session)
+        cast(_Session, made).incoming = incoming
+        return made
 
     def wrap_socket(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("only connections made by an event loop have their name checked")
