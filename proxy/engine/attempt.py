@@ -8,6 +8,7 @@ from typing import Protocol
 
 from proxy.engine.gate.claim import Permit
 from proxy.engine.lag import Lag, Timer
+from proxy.engine.login import Login
 from proxy.engine.message import Request, Response
 from proxy.policy.outcome import Failure, Fault, blames_replica
 from proxy.policy.settings import Address, Field, Timeout, Url
@@ -66,6 +67,7 @@ class Attempt:
         target: Target,
         permits: tuple[Permit, ...],
         cautious: bool,
+        login: Login | None = None,
     ) -> None:
         self._loop = loop
         self.request = request
@@ -76,6 +78,7 @@ class Attempt:
         self.waiter: asyncio.Future[None] = loop.create_future()
         self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
         self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
+        self.login = login  # it gets the connection afterwards, in place of the pool
         self.abort: Callable[[], object] | None = None
         self.earlier: Sequence[Attempt] = ()  # the request's other attempts
         self.sent = False
@@ -141,6 +144,10 @@ class Attempt:
     def send_to(self, target: Target) -> None:
         self.target = target
         self.hold(target)
+
+    def recall(self) -> None:
+        """Stops connecting, so that it can be sent elsewhere."""
+        self._abort()
 
     def hold(self, permit: Permit) -> None:
         self._permits += (permit,)

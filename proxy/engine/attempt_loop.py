@@ -14,6 +14,7 @@ from proxy.engine import buffering
 from proxy.engine.attempt import Attempt, Deadline
 from proxy.engine.gate.claim import Claim, Permit
 from proxy.engine.hedger import race
+from proxy.engine.login import Login, logs_in, works_once
 from proxy.engine.message import Request, Response
 from proxy.engine.route import Route
 from proxy.engine.stream import Broken
@@ -42,6 +43,9 @@ class AttemptLoop:
         self.started_at = route.loop.time()
         self.attempts: list[Attempt] = []
         self.eventful = False  # something failed, waited or was hedged
+        self._login: Login | None = None
+        if request.logins or ("authorization" in request.headers and logs_in(request.headers)):
+            self._login = route.upstream.login_for(request)
         self._deadline: Deadline | None = None
         if (total := route.policy.timeout.total) or request.timeout:
             seconds = min(filter(None, (total, request.timeout)))
@@ -86,6 +90,8 @@ class AttemptLoop:
             self._tell_breaker(self.attempts[-1], Ending.ABANDONED)
         for attempt in self.attempts:
             attempt.close()
+        if self._login is not None and self.request.logins is None:
+            self._login.close()  # no caller's connection will
         if self.route.upstream.sole is None:
             self.route.upstream.note_abandoned(self.attempts)
 
@@ -93,6 +99,8 @@ class AttemptLoop:
     def ledger(self) -> Ledger:
         request, retry = self.request, self.route.policy.retry
         most = retry.max_retries if request.max_retries is None else request.max_retries
+        if self._login is not None and works_once(request.headers):
+            most = 0
         traits = Traits.of(retry, request.method, request.headers)
         return Ledger(traits, min(most, retry.max_retries))
 
@@ -180,7 +188,8 @@ class AttemptLoop:
         # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
         cautious = request.method not in route.repeated_reads or request.max_retries == 0
         replica = upstream.replicas[0]  # until another is chosen
-        attempt = Attempt(route.loop, request, route.policy.timeout, replica, permits, cautious)
+        timeout, login = route.policy.timeout, self._login
+        attempt = Attempt(route.loop, request, timeout, replica, permits, cautious, login)
         if self.eventful:
             attempt.follow(self.attempts)
             if self.ledger.retries:
@@ -191,7 +200,9 @@ class AttemptLoop:
             attempt.add_fields(request.stamp())
         if (breaker := route.gate.breaker) is not None and breaker.machine.watching:
             breaker.machine.streaks.sent(self._visit.marks, attempt)
-        if upstream.sole is None:
+        if login is not None:
+            upstream.send_logged_in(attempt, login)
+        elif upstream.sole is None:
             upstream.send(attempt)
         else:
             replica.endpoint.send(attempt)
@@ -323,7 +334,8 @@ class AttemptLoop:
 
     def _may_hedge(self) -> bool:
         request = self.request
-        return request.method in ("GET", "HEAD") and not (request.body or request.upgrade)
+        bound = request.body or request.upgrade or self._login  # to one connection
+        return request.method in ("GET", "HEAD") and not bound
 
     def _caller_left(self) -> bool:
         return self.request.caller is not None and self.request.caller.half_closed

@@ -11,6 +11,7 @@ from typing import Protocol
 from multidict import CIMultiDict, MultiMapping
 
 from proxy.engine.body import Body
+from proxy.engine.login import Login
 from proxy.engine.stream import Stream
 from proxy.policy.settings import Field
 
@@ -65,6 +66,7 @@ class Request:
         self.headers = headers  # as the caller sent them, to look things up in
         self.body: Body | None = None
         self.caller: Caller | None = None
+        self.logins: dict[str, Login] | None = None  # its caller's connection's, by upstream
         self.host: str | None = None  # the name by which the caller knows us
         self.peer: str | None = None  # the caller's IP address
         self.forwarded = False  # `fields` hold a trusted proxy's X-Forwarded-* or Forwarded

@@ -31,7 +31,7 @@ def key_for(scope: str, request: Request) -> bytes | None:
     headers = request.headers
     if request.method != "GET" or request.body or request.upgrade:
         return None
-    if "authorization" in headers or "cookie" in headers:
+    if "authorization" in headers or "cookie" in headers or request.logins:
         return None
     if _forbids(headers.getall("cache-control", [])):
         return None

@@ -15,6 +15,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from proxy.engine.body import Body
 from proxy.engine.local import refusal_response
+from proxy.engine.login import Login
 from proxy.engine.message import Request, Response, lines, without
 from proxy.engine.stream import Broken
 from proxy.policy.admission import Refused
@@ -53,6 +54,7 @@ class CallerConnection(Inbound):
         self._modern = True  # the present request is HTTP/1.1
         self._continue: asyncio.TimerHandle | None = None  # set while the caller waits for its 100
         self._idle: float | None = FLUSH_LIMIT
+        self._logins: dict[str, Login] = {}
 
     @property
     def between_requests(self) -> bool:
@@ -96,6 +98,8 @@ class CallerConnection(Inbound):
             log.exception("internal error")
             self.reset()
         finally:
+            for login in self._logins.values():
+                login.close()
             if self.transport is not None:
                 close_when_flushed(self.transport, self._idle)
 
@@ -124,7 +128,7 @@ class CallerConnection(Inbound):
             raise Refused(400, "Only HTTP/1.1 and HTTP/1.0, without chunks, are supported.")
         intake = self.port.intake
         request, destination = intake.read(message, self.peer)
-        request.caller = self
+        request.caller, request.logins = self, self._logins
         if payload is not EMPTY_PAYLOAD:
             self._attach_body(request, message, payload)
         exchange = intake.open(request, destination)
@@ -137,6 +141,8 @@ class CallerConnection(Inbound):
             if self._continue is not None:
                 unasked = not payload.total_bytes  # so the caller will send no body
                 self._stop_expecting()
+            if self._logins and response.upload is not None and not unasked:
+                keep_alive = self._may_keep_alive(message, EMPTY_PAYLOAD)  # a login needs it
             if response.stream is None and response.length is not None:
                 self._write_whole(response, message.method, keep_alive)
             else:
@@ -147,6 +153,7 @@ class CallerConnection(Inbound):
                 self.answered = True
                 await asyncio.wait([response.upload])
                 self.answered = False
+                keep_alive = keep_alive and payload.is_eof()
             stop = None
             return keep_alive
         except Broken:

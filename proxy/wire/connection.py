@@ -1,7 +1,7 @@
 """One connection to an upstream, which carries one attempt at a time.
 
-It goes back to the pool only when a request and its response have both ended cleanly with nothing
-left over. In any other case it is closed, so no response can reach the wrong request.
+It is kept, by the pool or by a login, only when a request and its response have both ended cleanly
+with nothing left over. In any other case it is closed, so no response can reach the wrong request.
 """
 
 import asyncio
@@ -205,10 +205,14 @@ class Connection(Link, asyncio.Protocol):
             self._download = None
         if self._upload is None:
             self._release()
-        elif response.status < 300:
-            response.upload = self._upload  # it has accepted the request, so it gets all of it
+        elif response.status < 300 or (response.status == 401 and self._awaits_login()):
+            response.upload = self._upload  # the upstream wants all of it
         else:
             self.abort()
+
+    def _awaits_login(self) -> bool:
+        """A challenge can be answered only on this connection, so it must outlast the upload."""
+        return bool(self._attempt and self._attempt.login and self._reader.reusable)
 
     def _release(self) -> None:
         attempt, reader, now = self._attempt, self._reader, self.active_at
@@ -219,14 +223,17 @@ class Connection(Link, asyncio.Protocol):
         if self._salvage is not None:
             self._stop_salvaging()
         unsent = attempt.request.body is not None and self.transport.get_write_buffer_size()
-        idle = self.pool.idle_limit
+        login = attempt.login
+        idle = self.pool.idle_limit if login is None else FOREVER
         if reader.idle_hint is not None:
             idle = min(idle, max(reader.idle_hint / 2, reader.idle_hint - 1))
-        if unsent or self._lost or not reader.reusable or not self.rest(now, idle):
+        if unsent or self._lost or not reader.reusable or not (login or self.rest(now, idle)):
             self.transport.close()
             return
         self._silence.allow(idle, now)
-        if self._shared.shortage.waiting:
+        if login is not None:
+            login.keep(self, attempt.target)
+        elif self._shared.shortage.waiting:
             self._shared.shortage.serve_next()
 
     def _hand_over(self) -> None:

@@ -52,6 +52,7 @@ class Pool(Connections):
 
     async def _dial_and_send(self, attempt: Attempt) -> None:
         timeout = attempt.timeout.connect or attempt.timeout.idle
+        began = self.loop.time()
         try:
             connection = await self._dialer.dial(self._new_connection, timeout)
         except DialError as error:
@@ -63,6 +64,7 @@ class Pool(Connections):
             else:
                 attempt.fail(error.fault)
             return
+        self.connect_time = self.loop.time() - began
         if attempt.ended_at is None:
             self.send_on_new(connection, attempt)
         else:

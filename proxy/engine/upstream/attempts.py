@@ -9,6 +9,8 @@ from typing import cast
 from proxy.engine.attempt import Attempt
 from proxy.engine.gate.slots import Slots
 from proxy.engine.lag import Timer
+from proxy.engine.login import Login, logs_in
+from proxy.engine.message import Request
 from proxy.engine.upstream.addresses import Addresses, ResolverFor
 from proxy.engine.upstream.checks import keep_checking
 from proxy.engine.upstream.connections import Connections, Link
@@ -21,6 +23,8 @@ from proxy.policy.outcome import Fault
 # waits for a connection, and for an answer, that count against it all the same.
 SLOW_CONNECT = 0.2
 SLOW_ANSWER = 1.0
+# A connect that takes this much longer than twice the usual gives way to another address.
+MOVE_ON_AFTER = 0.25  # RFC 8305
 
 
 class Upstream(Addresses[Connections]):
@@ -51,14 +55,34 @@ class Upstream(Addresses[Connections]):
         replica = self.choose(
             _tried(attempt.earlier), attempt.cautious, lambda each: each.is_ready(attempt)
         )
-        replica.take(attempt.started_at)
-        attempt.send_to(replica)
+        _assign(attempt, replica)
         if not replica.unresolved:
             replica.endpoint.send(attempt)
+            if attempt.link is None and self.sole is None:
+                usual = max(each.endpoint.connect_time for each in self.replicas)
+                Timer(self._loop, MOVE_ON_AFTER + 2 * usual, partial(self._move_on, attempt))
         elif may_wait:
             self._send_after_lookup(attempt, replica.url)
         else:
             attempt.fail(Fault.DNS)
+
+    def login_for(self, request: Request) -> Login | None:
+        logins = {} if request.logins is None else request.logins
+        if self.name not in logins and logs_in(request.headers):
+            logins[self.name] = Login()
+        return logins.get(self.name)
+
+    def send_logged_in(self, attempt: Attempt, login: Login) -> None:
+        """On its own connection while that lasts, even if the address is left out or removed."""
+        if kept := login.take(self):
+            link, replica = cast(tuple[Link, Replica[Connections]], kept)
+            starts_again = attempt.earlier and logs_in(attempt.request.headers)
+            if not (starts_again or link.is_closing()):
+                _assign(attempt, replica)
+                link.send(attempt)
+                return
+            link.abort()
+        self.send(attempt)
 
     def report(self, attempt: Attempt, may_mark_down: bool) -> None:
         """Takes in an attempt that has been judged."""
@@ -69,7 +93,7 @@ class Upstream(Addresses[Connections]):
             if attempt.response is not None:
                 self.succeeded(replica, attempt.started_at)
             return
-        if isinstance(link := attempt.link, Link):
+        if isinstance(link := attempt.link, Link) and attempt.login is None:
             replica.endpoint.blame(link)
             if link.uses > 1 and fault in (Fault.RESET, Fault.TIMEOUT):  # it may have died idle
                 replica.endpoint.did_not_outlast(attempt.started_at - link.idle_since)
@@ -105,6 +129,21 @@ class Upstream(Addresses[Connections]):
         again = any(each.target is last.target and not each.sent for each in earlier)
         return pause(self._random, quick=False) if again and self.down_since is None else 0
 
+    def _move_on(self, attempt: Attempt) -> None:
+        """Only once, so that a handshake that is slow everywhere does get done."""
+        slow = _replica(attempt)
+        if attempt.link is not None or attempt.ended_at is not None:
+            return
+        tried = [*_tried(attempt.earlier), slow]
+        if not any(self.has_untried(url, tried) for url in self.settings.urls):
+            return
+        self.probe(slow)
+        other = self.choose(tried)
+        if not (other in tried or other.unresolved):
+            attempt.recall()
+            _assign(attempt, other)
+            other.endpoint.send(attempt)
+
     def _send_after_lookup(self, attempt: Attempt, url: settings.Url) -> None:
         def go_on() -> None:
             if attempt.ended_at is None:
@@ -121,6 +160,11 @@ class Upstream(Addresses[Connections]):
         timer = Timer(self._loop, timeout, partial(attempt.fail, Fault.DNS)) if timeout else None
         withdraw = self.names[url].after_lookup(go_on)
         attempt.abort = stop_waiting
+
+
+def _assign(attempt: Attempt, replica: Replica[Connections]) -> None:
+    replica.take(attempt.started_at)
+    attempt.send_to(replica)
 
 
 def _replica(attempt: Attempt) -> Replica[Connections]:

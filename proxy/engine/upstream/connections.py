@@ -107,6 +107,7 @@ class Connections(ABC):
         self.open: set[Link] = set()
         self.idle: dict[Link, None] = {}  # the most recently used is last
         self.retired = False
+        self.connect_time = 0.0  # of the latest connect that worked, with any TLS
         self.idle_limit = upstream.pool_idle or FOREVER
         self.max_age = upstream.max_connection_age or FOREVER
         self.cautious_idle = CAUTIOUS_IDLE_NEARBY if nearby else CAUTIOUS_IDLE
