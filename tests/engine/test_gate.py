@@ -132,7 +132,7 @@ async def test_an_address_that_fails_at_once_does_not_look_the_least_busy():
 
 @virtual
 async def test_a_silent_address_is_left_out_though_callers_never_wait_for_its_timeout():
-    rig = Rig(script(200), addresses=2, timeout=Timeout(total=0.3))
+    rig = Rig(script(200), addresses=2, timeout=Timeout(total=0.22))
     rig.listening[1] = lambda: False
     rig.upstream.replicas[1].endpoint.send = lambda attempt: None
     assert Counter([(await rig.call()).status for _ in range(20)]) == {200: 19, 504: 1}
