@@ -44,7 +44,7 @@ class AttemptLoop:
         self.attempts: list[Attempt] = []
         self.eventful = False  # something failed, waited or was hedged
         self._login: Login | None = None
-        if request.logins or ("authorization" in request.headers and logs_in(request.headers)):
+        if request.logins or logs_in(request.headers):
             self._login = route.upstream.login_for(request)
         self._deadline: Deadline | None = None
         if (total := route.policy.timeout.total) or request.timeout:

@@ -32,7 +32,7 @@ class Timer:
     ) -> None:
         self._loop = loop
         self._callback = callback
-        self._step = max(seconds / STEPS, LATE)
+        self._step = seconds / STEPS if seconds > STEPS * LATE else LATE
         self._may_extend = True
         now = loop.time()
         self._due = now + seconds
@@ -42,8 +42,9 @@ class Timer:
         self._handle.cancel()
 
     def _take_step(self, now: float) -> None:
-        at = min(now + self._step, self._due)
-        self._handle = self._loop.call_at(at, self._stepped, at)
+        at = now + self._step
+        at = at if at < self._due else self._due  # a healthy request comes this way; `min` is slow
+        self._handle = self._loop.call_later(at - now, self._stepped, at)
 
     def _stepped(self, at: float) -> None:
         now, last = self._loop.time(), at >= self._due

@@ -11,6 +11,7 @@ from multidict import MultiMapping
 
 # Nego2 is Negotiate's extension. `Proxy-Authorization` never reaches an upstream.
 _SCHEME = re.compile(r"ntlm|nego|kerberos", re.IGNORECASE)
+_INITIALS = frozenset("NnKk")  # which spares most requests the search
 # NTLM's first message, in base 64. Any other token answers one challenge, or is guarded against
 # replay, so a second copy would turn a 503 into a wrong password.
 _GREETING = re.compile(r"\S+ +TlRMTVNTUAAB")
@@ -45,7 +46,10 @@ class Login:
 
 
 def logs_in(headers: MultiMapping[str]) -> bool:
-    return any(map(_SCHEME.match, headers.getall("authorization", ())))
+    for value in headers.getall("authorization", ()):
+        if value[:1] in _INITIALS and _SCHEME.match(value):
+            return True
+    return False
 
 
 def works_once(headers: MultiMapping[str]) -> bool:

@@ -25,6 +25,7 @@ from proxy.wire.links import LinkRewriter
 from proxy.wire.net.tls import is_certificate_error
 from proxy.wire.net.unread import Salvage, has_news
 from proxy.wire.outbound import HeadWriter
+from proxy.wire.outbox import Outbox
 from proxy.wire.responses import ResponseReader
 from proxy.wire.shortage import Shortage
 from proxy.wire.silence import Silence
@@ -44,6 +45,7 @@ class Shared:
     quotas: Quotas
     writer: HeadWriter
     links: LinkRewriter | None
+    outbox: Outbox
     lag: Lag
     shortage: Shortage
 
@@ -76,10 +78,31 @@ class Connection(Link, asyncio.Protocol):
         body = request.body
         if body is not None and body.inline is not None:
             data += chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
-        if self.uses == 1 or (body is not None and body.inline is None):
-            self._start(data)
+        if self.uses > 1 and (body is None or body.inline is not None):
+            self._shared.outbox.post(self, data)
+        elif not self.is_closing():
+            self.write(data)
+
+    def write(self, data: bytes) -> None:
+        """The first bytes of the request that `send` has prepared."""
+        attempt, transport, now = self._attempt, self.transport, self._loop.time()
+        if attempt is None:
+            return
+        # On a new connection, TLS may have tickets to read.
+        if now - self._sent_at > SURELY_OPEN and has_news(transport, only_a_close=self.uses == 1):
+            self.abort()
+            return
+        self._sent_at = self.active_at = now
+        self._silence.allow(attempt.timeout.idle or FOREVER, now)
+        attempt.sent = True
+        body = attempt.request.body
+        if body is not None and (body.inline is None or len(data) > ONE_WRITE):
+            self._salvage = Salvage(transport)
+        transport.write(data)
+        if body is None or body.inline is not None:
+            attempt.written()
         else:
-            self._loop.call_soon(self._start, data)  # with this turn's others, as in `Outbox`
+            self._upload = asyncio.create_task(self._send_body(attempt, body))
 
     def abort(self) -> None:
         self._fail(Fault.RESET)
@@ -149,28 +172,6 @@ class Connection(Link, asyncio.Protocol):
         writable, self._writable = self._writable, None
         if writable is not None and not writable.done():
             writable.set_result(None)
-
-    def _start(self, data: bytes) -> None:
-        attempt, transport, now = self._attempt, self.transport, self._loop.time()
-        if attempt is None:
-            return
-        # On a new connection, TLS may have tickets to read.
-        if transport.is_closing() or (
-            now - self._sent_at > SURELY_OPEN and has_news(transport, only_a_close=self.uses == 1)
-        ):
-            self.abort()
-            return
-        self._sent_at = self.active_at = now
-        self._silence.allow(attempt.timeout.idle or FOREVER, now)
-        attempt.sent = True
-        body = attempt.request.body
-        if body is not None and (body.inline is None or len(data) > ONE_WRITE):
-            self._salvage = Salvage(transport)
-        transport.write(data)
-        if body is None or body.inline is not None:
-            attempt.written()
-        else:
-            self._upload = asyncio.create_task(self._send_body(attempt, body))
 
     async def _send_body(self, attempt: Attempt, body: Body) -> None:
         transport, chunked = self.transport, attempt.request.chunked

@@ -5,6 +5,15 @@ message costs more than one that finds several. Under load this saves a sixth of
 """
 
 import asyncio
+from typing import Protocol
+
+
+class Outlet(Protocol):
+    """A transport, or what stands before one."""
+
+    def is_closing(self) -> bool: ...
+
+    def write(self, data: bytes) -> None: ...
 
 
 class Outbox:
@@ -12,15 +21,15 @@ class Outbox:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._messages: list[tuple[asyncio.Transport, bytes]] = []
+        self._messages: list[tuple[Outlet, bytes]] = []
 
-    def post(self, transport: asyncio.Transport, data: bytes) -> None:
+    def post(self, outlet: Outlet, data: bytes) -> None:
         if not self._messages:
             self._loop.call_soon(self._flush)
-        self._messages.append((transport, data))
+        self._messages.append((outlet, data))
 
     def _flush(self) -> None:
         messages, self._messages = self._messages, []
-        for transport, data in messages:
-            if not transport.is_closing():
-                transport.write(data)
+        for outlet, data in messages:
+            if not outlet.is_closing():
+                outlet.write(data)

@@ -15,6 +15,7 @@ from proxy.wire.connection import Connection, Shared
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.dialling import Dialer, DialError
 from proxy.wire.outbound import HeadWriter
+from proxy.wire.outbox import Outbox
 from proxy.wire.shortage import Shortage
 
 
@@ -30,7 +31,7 @@ class Pool(Connections):
         super().__init__(upstream, url.nearby)
         writer = HeadWriter(upstream, url)
         links = LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
-        self._shared = Shared(quotas, writer, links, lag_of(self.loop), Shortage(self))
+        self._shared = Shared(quotas, writer, links, Outbox(), lag_of(self.loop), Shortage(self))
         self._new_connection = partial(Connection, self, self._shared)
         self._dialer = Dialer(url, place, upstream.tls.server_name, context)
         self._dialling: set[asyncio.Task[None]] = set()

@@ -10,6 +10,7 @@ from proxy.policy.durations import FOREVER
 # Only this last share of a silence is timed by a `Timer`. That is enough to read what has come
 # during a stall, and a connection that is never so quiet does not pay for the steps.
 LAST_SHARE = 0.25
+FIRST_SHARE = 1 - LAST_SHARE
 
 
 class Silence:
@@ -30,8 +31,8 @@ class Silence:
 
     def allow(self, seconds: float, now: float) -> None:
         self._limit = seconds
-        if (at := now + seconds * (1 - LAST_SHARE)) < self._looks_at:
-            self._look_at(at)
+        if now + seconds * FIRST_SHARE < self._looks_at:
+            self._look_at(now + seconds * FIRST_SHARE)
 
     def stop(self) -> None:
         self._look_at(FOREVER)
@@ -44,7 +45,7 @@ class Silence:
 
     def _look(self) -> None:
         heard_at, rest = self._heard_at(), self._limit * LAST_SHARE
-        at = heard_at + self._limit * (1 - LAST_SHARE)
+        at = heard_at + self._limit * FIRST_SHARE
         if self._loop.time() < at - 0.001:
             self._look_at(at)
         else:
