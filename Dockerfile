@@ -19,7 +19,7 @@ LABEL org.opencontainers.image.title="retry-proxy" \
       org.opencontainers.image.licenses="MIT"
 COPY --from=build /opt/retry-proxy /opt/retry-proxy
 ENV PATH=/opt/retry-proxy/bin:$PATH \
-    RETRY_PROXY_DEFAULT_HOST=0.0.0.0
+    RETRY_PROXY_DEFAULT_HOST=::
 # A read-only root cannot cache byte code. pip has compiled the packages, but slim images ship the
 # standard library as source, which would be compiled again at every start.
 RUN python -m compileall -q -x '/(site-packages|tests?|lib2to3|idlelib|tkinter)/' \

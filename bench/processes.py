@@ -22,7 +22,7 @@ START_WITHIN = 60
 
 Command = list[str]
 
-_handed_out: set[int] = set()
+_handed_out: list[socket.socket] = []
 
 
 class BenchError(Exception):
@@ -30,13 +30,12 @@ class BenchError(Exception):
 
 
 def free_port() -> int:
-    while True:
-        with socket.socket() as probe:
-            probe.bind((HOST, 0))
-            port = probe.getsockname()[1]
-        if port not in _handed_out:
-            _handed_out.add(port)
-            return port
+    """It stays bound, so no other process is given it. A server with SO_REUSEADDR can listen."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((HOST, 0))
+    _handed_out.append(holder)
+    return holder.getsockname()[1]
 
 
 def replica_hosts(count: int) -> tuple[str, ...]:

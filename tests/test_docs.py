@@ -84,7 +84,9 @@ def defaults_of(block, owner, parents="", skipped=()):
         if name in skipped:
             continue
         if isinstance(key.shape, Block) and key.shape not in (keys.UPSTREAM, keys.POLICY):
-            if key.shape.shorthand:
+            if key.shape is keys.LISTEN:
+                yield name, str(value)
+            elif key.shape.shorthand:
                 yield parents + name, ""
             inner = settings.FixedFallback() if name == "fallback" else value or key.shape.default
             yield from defaults_of(key.shape, inner, f"{parents}{name}.")

@@ -14,7 +14,7 @@ x-container: &container
 services:
   flaky:
     <<: *container
-    command: [demo, --upstream-only, "0.0.0.0:8000"]
+    command: [demo, --upstream-only, "[::]:8000"]
     healthcheck: {disable: true}  # the image's own asks for a proxy
 
   proxy:

@@ -7,7 +7,7 @@ import logging
 import time
 from dataclasses import dataclass
 
-from proxy.app.runtime import SetupError, tls_fingerprint
+from proxy.app.runtime import SetupError, tls_fingerprints
 from proxy.app.service import Service
 from proxy.config import Overrides, PolicyError, parse_policy, read_policy
 
@@ -25,7 +25,7 @@ def version_of(data: bytes) -> str:
 @dataclass(frozen=True)
 class Files:
     policy: bytes | str  # its contents, or why it cannot be read
-    tls: dict[str, bytes]  # the fingerprints of the upstreams in force
+    tls: dict[str | None, bytes]  # the fingerprints of the TLS files in force
 
 
 class Reloader:
@@ -68,7 +68,7 @@ class Reloader:
             await self._load(files, is_news=asked or changed)
 
     def _read(self) -> Files:
-        tls = {each.name: tls_fingerprint(each) for each in self._service.settings.upstreams}
+        tls = tls_fingerprints(self._service.settings)
         try:
             return Files(read_policy(self._path), tls)
         except PolicyError as error:

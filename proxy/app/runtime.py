@@ -12,9 +12,9 @@ from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
+from proxy.wire.http1.pool import Pool
 from proxy.wire.net.names import SystemResolver, is_name
-from proxy.wire.net.tls import tls_context
-from proxy.wire.pool import Pool
+from proxy.wire.net.tls import client_context, server_context
 
 if TYPE_CHECKING:
     from proxy.wire.tcp.upstream import TcpUpstream
@@ -24,10 +24,21 @@ class SetupError(Exception):
     """Something that a valid policy names cannot be used. Its text is one line for the user."""
 
 
-def tls_fingerprint(upstream: settings.Upstream) -> bytes:
-    """Changes when a TLS file does. One that cannot be read is reported when it is loaded."""
+def tls_fingerprints(policy: settings.Settings) -> dict[str | None, bytes]:
+    """By upstream, and under None for `listen`."""
+    files: dict[str | None, tuple[str | None, ...]] = {
+        each.name: (each.tls.ca_file, each.tls.cert_file, each.tls.key_file)
+        for each in policy.upstreams
+    }
+    if own := policy.listen_tls:
+        files[None] = own.client_ca_file, own.cert_file, own.key_file
+    return {name: _fingerprint(each) for name, each in files.items()}
+
+
+def _fingerprint(files: tuple[str | None, ...]) -> bytes:
+    """Changes when a file does. One that cannot be read is reported when it is loaded."""
     digest = hashlib.sha256()
-    for name in (upstream.tls.ca_file, upstream.tls.cert_file, upstream.tls.key_file):
+    for name in files:
         try:
             contents = Path(name).read_bytes() if name else None
             digest.update(repr(contents).encode())
@@ -47,7 +58,11 @@ class Runtime:
     ) -> None:
         registry.begin()
         registry.on_commit(partial(registry.quotas.apply, policy.limits))
-        self.fingerprints = {each.name: tls_fingerprint(each) for each in policy.upstreams}
+        self.fingerprints = tls_fingerprints(policy)
+        self.listen_context: SSLContext | None = None
+        if own := policy.listen_tls:
+            load = partial(_load_tls, "listen", partial(server_context, own))
+            self.listen_context = registry.keep((own, self.fingerprints[None]), load)
         # By fingerprint. Upstreams share them, as loading the system's authorities is slow.
         self._contexts: dict[bytes, SSLContext] = {}
         # They outlive their upstreams, so that a reload does not lose a name's last answer.
@@ -86,7 +101,10 @@ class Runtime:
         context = None
         if any(url.secure for url in upstream.urls):
             files = self.fingerprints[upstream.name]
-            context = self._contexts[files] = self._contexts.get(files) or _load_tls(upstream)
+            if files not in self._contexts:
+                load = partial(client_context, upstream.tls)
+                self._contexts[files] = _load_tls(f"upstream {upstream.name}", load)
+            context = self._contexts[files]
         pool_for = partial(Pool, upstream, context, registry.quotas)
         # Behind a forward proxy, a name is the proxy's to look up.
         resolvers = {x: self._resolvers.get(x.address) for x in upstream.urls if not x.proxy}
@@ -95,12 +113,12 @@ class Runtime:
         return live
 
 
-def _load_tls(upstream: settings.Upstream) -> SSLContext:
+def _load_tls(owner: str, load: Callable[[], SSLContext]) -> SSLContext:
     try:
-        return tls_context(upstream.tls)
+        return load()
     except OSError as error:
         cause = getattr(error, "reason", None) or error.strerror
         raise SetupError(
-            f"upstream {upstream.name}: its tls files cannot be used ({cause}); "
+            f"{owner}: its tls files cannot be used ({cause}); "
             "they must be readable PEM, and the key must be unencrypted and fit the certificate"
         ) from None

@@ -15,9 +15,9 @@ from proxy.config.credentials import may_lend_more
 from proxy.engine.registry import Registry
 from proxy.policy.settings import Address, Settings
 from proxy.telemetry import Telemetry
+from proxy.wire.http1.server import Server
 from proxy.wire.intake import Destination, Intake
 from proxy.wire.net.listening import Listener
-from proxy.wire.server import Server
 
 if TYPE_CHECKING:
     from proxy.app.tcp import TcpPorts
@@ -56,6 +56,7 @@ class Service:
         self._open_store(settings)
         self._use_dispatcher()
         self.server = Server(self._intake(), self.registry.quotas, self.telemetry.refused)
+        self.server.tls = self.runtime.listen_context
         try:
             with ExitStack() as undo:
                 open_ports = self._claim_ports(settings, self.runtime, undo)
@@ -86,7 +87,11 @@ class Service:
         if self.dispatcher is not None:
             store = replace(store, store=old.deliveries.store)
         listen = old.listen if self._data else wanted.listen
-        settings = _fitted(replace(wanted, listen=listen, admin=old.admin, deliveries=store))
+        # An address that stays open until a restart keeps the protection that it was given.
+        tls = wanted.listen_tls if wanted.listen == listen else old.listen_tls
+        settings = _fitted(
+            replace(wanted, listen=listen, listen_tls=tls, admin=old.admin, deliveries=store)
+        )
         if wanted.listen != listen and may_lend_more(old, settings):
             raise SetupError(
                 "listen has changed along with upstreams or routes, and the old address would "
@@ -101,7 +106,7 @@ class Service:
         self.settings, self.runtime = settings, runtime
         self.telemetry.use(settings, runtime.routes, runtime.upstreams)
         self._use_dispatcher()
-        self.server.use(self._intake())
+        self.server.intake, self.server.tls = self._intake(), runtime.listen_context
         open_ports()
         unchanged = {
             "listen": wanted.listen == listen,

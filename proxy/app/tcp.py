@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from proxy.app.listeners import claim
-from proxy.engine.quota import Quotas
+from proxy.message.quota import Quotas
 from proxy.policy.settings import Address, Settings, TcpUrl
 from proxy.wire.net.listening import Listener
 from proxy.wire.tcp.port import TcpPort

@@ -4,7 +4,6 @@ import re
 import sys
 
 import click
-from multidict import CIMultiDict
 
 from proxy.cli.check import load_as_run_would, upstream_option
 from proxy.cli.explanation import Question, explain
@@ -43,11 +42,11 @@ def _question(method: str, target: str, lines: tuple[str, ...]) -> Question:
         method = METHOD.parse(method)
     except Invalid as problem:
         raise click.UsageError(f"METHOD {problem}") from None
-    headers: CIMultiDict[str] = CIMultiDict()
+    headers: dict[str, str] = {}
     for line in lines:
         name, colon, value = line.partition(":")
         try:
-            headers.add(HEADER_NAME.parse(name if colon else ""), value.strip())
+            headers.setdefault(HEADER_NAME.parse(name if colon else ""), value.strip())
         except Invalid:
             raise click.UsageError("-H takes a header as 'Name: value'.") from None
     # A whole URL is read as a client would send it: a Host, and the rest as the target.

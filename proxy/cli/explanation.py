@@ -1,12 +1,10 @@
 """What `explain` says. Verdicts and waits come from `proxy.policy`, as they do when serving."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
-
-from multidict import CIMultiDict
 
 from proxy.cli.forecast import Row, delivery, forecast, protections
 from proxy.config import keys
@@ -36,14 +34,18 @@ _NOT_RETRIED = {
 class Question:
     method: str
     target: str
-    headers: CIMultiDict[str]
+    headers: Mapping[str, str]
 
 
 def explain(settings: Settings, question: Question) -> Iterator[Section]:
     path = match_path(question.target)
     request = ("request", f"{question.method} {path}")
     router = Router((route.match, route) for route in settings.routes)
-    route = router.find(question.method, path, question.target, question.headers)
+    try:
+        route = router.find(question.method, path, question.target, question.headers)
+    except Refused as refused:
+        yield "Route", [request, ("answer", f"{refused.status}: {refused.detail}")]
+        return
     if route is None:
         yield "Route", [request, ("answer", "404: no route matches, and no top-level upstream")]
         return
@@ -93,7 +95,7 @@ def _policy_rows(policy: Policy) -> Iterator[Row]:
             yield name, one_line(data)
 
 
-def _tighten(policy: Policy, headers: CIMultiDict[str]) -> tuple[Policy, list[Row]]:
+def _tighten(policy: Policy, headers: Mapping[str, str]) -> tuple[Policy, list[Row]]:
     """The policy as the caller's two headers leave it."""
     rows = []
     if (asked := headers.get("retry-proxy-retries")) is not None:

@@ -16,7 +16,7 @@ from proxy.policy.durations import format_duration
 from proxy.policy.settings import Address, Settings
 
 PATIENCE = 3.0
-LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}  # `::` serves both families
 
 Document = dict[str, Any]
 

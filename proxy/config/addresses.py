@@ -144,8 +144,8 @@ def reaches(target: Address, listener: Address) -> bool:
     if target.port != listener.port or not target.port:
         return False
     hosts = _local_addresses(target.host)
-    if listener.host == "0.0.0.0":
-        return any(re.fullmatch(r"127(\.[0-9]+){3}", host) for host in hosts)
+    if listener.host in ("0.0.0.0", "::"):
+        return any(is_loopback(host) and (listener.host == "::" or "." in host) for host in hosts)
     return bool(hosts & _local_addresses(listener.host))
 
 

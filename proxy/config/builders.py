@@ -10,6 +10,7 @@ from proxy.policy.settings import (
     FixedFallback,
     HeaderWait,
     HealthCheck,
+    ListenTls,
     Match,
     StaleFallback,
     Tls,
@@ -30,17 +31,29 @@ def beside_policy(file: str, place: Place) -> str:
 
 
 def build_tls(values: Values, place: Place) -> Tls:
-    for name in ("ca_file", "cert_file", "key_file"):
-        if name in values:
-            file = values[name] = beside_policy(values[name], place)
-            if not os.path.isfile(file) or not os.access(file, os.R_OK):
-                place[name].fault(
-                    f"{place[name].quote(file)} is not a readable file; "
-                    "a relative path starts at the policy file's folder"
-                )
+    _find_files(values, place)
     if place["key_file"] and not place["cert_file"]:
         place["key_file"].fault("is of no use without its certificate; add cert_file")
     return Tls(**values)
+
+
+def build_listen_tls(values: Values, place: Place) -> ListenTls:
+    _find_files(values, place)
+    if "cert_file" not in values:
+        if not place.faulty:
+            place.fault("has no certificate; add one like cert_file: cert.pem")
+        raise Refused
+    return ListenTls(**values)
+
+
+def _find_files(values: Values, place: Place) -> None:
+    for name in [name for name in values if name.endswith("_file")]:
+        file = values[name] = beside_policy(values[name], place)
+        if not os.path.isfile(file) or not os.access(file, os.R_OK):
+            place[name].fault(
+                f"{place[name].quote(file)} is not a readable file; "
+                "a relative path starts at the policy file's folder"
+            )
 
 
 def build_health_check(values: Values, place: Place) -> HealthCheck:

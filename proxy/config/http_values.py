@@ -3,35 +3,42 @@
 import re
 from itertools import chain
 
-from proxy.config.faults import Invalid, suggest
+from proxy.config.faults import Invalid
 from proxy.config.shapes import ListOf, MapOf, Scalar
 from proxy.config.values import choice, parse_regex
+from proxy.message.headers import HOP_BY_HOP, TOKEN
 from proxy.policy.patterns import is_placeholder
+from proxy.policy.regexes import Regex
 from proxy.policy.targets import match_path
 
-# The methods that aiohttp's parser lets in. A route for any other would never match.
-METHODS = (
-    *("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"),
-    *("ACL", "BIND", "CHECKOUT", "COPY", "LINK", "LOCK", "M-SEARCH", "MERGE", "MKACTIVITY"),
-    *("MKCALENDAR", "MKCOL", "MOVE", "NOTIFY", "PROPFIND", "PROPPATCH", "PURGE", "REBIND"),
-    *("REPORT", "SEARCH", "SOURCE", "SUBSCRIBE", "UNBIND", "UNLINK", "UNLOCK", "UNSUBSCRIBE"),
-)
-_OWN_HEADERS = frozenset(
-    {"connection", "content-length", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
-    | {"proxy-authenticate", "proxy-authorization", "proxy-connection"}
-)
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+# Any token is a method, but one that is a slip of the finger away from these is taken for that.
+METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY")
+_OWN_HEADERS = {name.decode() for name in HOP_BY_HOP} | {"content-length", "trailer"}
+_TOKEN = re.compile(f"{TOKEN}+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _ERROR = choice("connect", "reset", "timeout")
 
 
 def _method(text: str) -> str:
-    if text.upper() not in METHODS:
-        raise Invalid(f"is not a method that the proxy accepts; {suggest(text, METHODS)}")
-    return text.upper()
+    name = text.upper()
+    if not _TOKEN.fullmatch(text) or len(text) > 64:
+        raise Invalid("is not a method; write one like GET")
+    if name in ("*", "ALL", "ANY") or "|" in name:
+        raise Invalid("is not a method; list each one, like [GET, HEAD]")
+    if name not in METHODS and (meant := next((x for x in METHODS if _is_slip(name, x)), None)):
+        raise Invalid(f"is not a known method; did you mean {meant}?")
+    return name
 
 
-METHOD = Scalar(_method, "GET", words=METHODS)
+def _is_slip(written: str, meant: str) -> bool:
+    """One letter is missing, extra or wrong, or two have changed places."""
+    same = sum(written[:n] == meant[:n] for n in range(1, len(meant) + 1))
+    one, other = written[same:], meant[same:]
+    swapped = one[1::-1] + one[2:]
+    return one == other[1:] or one[1:] in (other, other[1:]) or swapped == other
+
+
+METHOD = Scalar(_method, "GET", words=METHODS, pattern=f"{TOKEN}+")
 
 
 def methods(needs_one: bool = False) -> ListOf:
@@ -140,7 +147,7 @@ def _target(text: str) -> str:
     return text
 
 
-def _path_regex(text: str) -> re.Pattern[str]:
+def _path_regex(text: str) -> Regex:
     if not text.isascii():
         raise Invalid("can never match, as paths are ASCII; write percent escapes, like %C3%A9")
     return parse_regex(text)

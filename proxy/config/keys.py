@@ -27,6 +27,26 @@ TLS = Block(
     build=builders.build_tls,
 )
 
+LISTEN_TLS = Block(
+    {
+        "cert_file": Key(value.FILE, "The proxy's certificate, then any intermediates (PEM)."),
+        "key_file": Key(value.FILE, "Its private key, if cert_file does not hold it."),
+        "client_ca_file": Key(value.FILE, "Callers must show a certificate from these (PEM)."),
+    },
+    off=None,
+    build=builders.build_listen_tls,
+    example="{cert_file: cert.pem, key_file: key.pem}",
+)
+
+LISTEN = Block(
+    {
+        "address": Key(addresses.LISTEN, "A port, host:port or unix:/path."),
+        "tls": Key(LISTEN_TLS, "Callers connect over TLS."),
+    },
+    build=builders.as_written,
+    shorthand=("address", addresses.LISTEN),
+)
+
 HEALTH_CHECK = Block(
     {
         "path": Key(http.TARGET, "What to GET from each address."),
@@ -253,7 +273,9 @@ TCP = Block(
 
 LIMITS = Block(
     {
+        "connections": Key(count(1), "The most callers connected at once."),
         "header_size": Key(value.size(settings.KIB), "The largest message head."),
+        "header_count": Key(count(1), "The most fields in a message head."),
         "replay_body": Key(or_off(value.size(), 0), "A larger request body loses its retries."),
         "buffer_memory": Key(value.size(), "Memory for all buffers together."),
         "buffer_disk": Key(or_off(value.size(), 0), "Disk for all request bodies together."),
@@ -291,7 +313,7 @@ DELIVERIES = Block(
 
 FILE = Block(
     {
-        "listen": Key(addresses.LISTEN, "Where callers connect: a port, host:port or unix:/path."),
+        "listen": Key(LISTEN, "Where callers connect: a port, host:port or unix:/path."),
         "admin": Key(addresses.ADMIN, "Where health, metrics and status are served, or off."),
         "upstream": Key(UPSTREAM, "Where requests go unless their route names another upstream."),
         "trusted_proxies": Key(addresses.NETWORKS, "Whose X-Forwarded-* headers are believed."),

@@ -36,6 +36,6 @@ def check_loops(targets: Iterable[Address], listeners: list[Listener], place: Pl
 
 
 def _clash(one: Address, other: Address) -> bool:
-    """A listener on every address of a family takes the port from all of them."""
-    everywhere = "::" if ":" in other.host else "0.0.0.0"
-    return reaches(one, other) or (one.host == everywhere and one.port == other.port != 0)
+    """A listener on every address takes the port from all of them. `::` is for both families."""
+    everywhere = one.host == "::" or (one.host == "0.0.0.0" and ":" not in other.host)
+    return reaches(one, other) or (everywhere and one.port == other.port != 0)

@@ -21,6 +21,7 @@ MAX_FILE_SIZE = 4 * MIB
 DEFAULT_HOST_VARIABLE = "RETRY_PROXY_DEFAULT_HOST"
 
 _DEFAULTS = Settings((), ())
+_REPLACED_BY_FLAG = {"upstream": "url", "listen": "address"}  # the rest of the block stays
 
 
 @dataclass(frozen=True)
@@ -129,10 +130,10 @@ def _override(
             continue
         variable = f"RETRY_PROXY_{name.upper()}"
         key = node = Node(text, flag=variable if environ.get(variable) == text else f"--{name}")
-        if name == "upstream" and name in entries:
+        if (inner := _REPLACED_BY_FLAG.get(name)) and name in entries:
             file_key, block = entries[name]
-            if isinstance(block.value, dict):  # only the URL is replaced
-                key, node = file_key, replace(block, value={**block.value, "url": (node, node)})
+            if isinstance(block.value, dict):
+                key, node = file_key, replace(block, value={**block.value, inner: (node, node)})
         entries[name] = (key, node)
 
 
@@ -180,7 +181,9 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     except PolicyError as error:
         root.source.faults.extend(error.faults)
         host = _DEFAULTS.listen.host
-    listen = values.get("listen", replace(settings.listen, host=""))
+    written = values.get("listen", {})
+    listen = written.get("address", replace(settings.listen, host=""))
+    settings = replace(settings, listen_tls=written.get("tls"))
     admin = values.get("admin", True)
     if admin is True:
         admin = settings.admin and replace(settings.admin, host="")

@@ -5,11 +5,11 @@ match follows every branch that is at least as wide as its own step, so it never
 that have nothing to do with it. Where there is doubt, a route counts as reachable.
 """
 
-import re
 from collections.abc import Hashable
 from itertools import islice
 
 from proxy.policy.patterns import is_placeholder, literal_start, prefix_segments, split_host
+from proxy.policy.regexes import Regex
 from proxy.policy.settings import ANY_VALUE, Match
 
 _ANY_SEGMENT, _BELOW, _EXACT, _ANY_METHOD = object(), object(), object(), object()
@@ -21,7 +21,7 @@ class _Branch:
 
     def __init__(self) -> None:
         self.steps: dict[Hashable, _Branch] = {}
-        self.regexes: list[re.Pattern[str]] = []  # those among `steps`
+        self.regexes: list[Regex] = []  # those among `steps`
         self.lines: dict[object, int] = {}  # by method, of the first route that ends here
 
 
@@ -37,7 +37,7 @@ class EarlierRoutes:
         for step in (match.host, *segments, end, *_conditions(match)):
             if step not in branch.steps:
                 branch.steps[step] = _Branch()
-                if isinstance(step, re.Pattern):
+                if isinstance(step, Regex):
                     branch.regexes.append(step)
             branch = branch.steps[step]
         for method in match.methods or [_ANY_METHOD]:
@@ -75,7 +75,7 @@ def _regexes_found_in(path: str | None, branches: list[_Branch]) -> list[_Branch
         branch.steps[regex]
         for branch in branches
         for regex in islice(branch.regexes, _REGEXES_TRIED)
-        if regex.search(path)
+        if regex.found_in(path)
     ]
 
 

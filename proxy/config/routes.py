@@ -192,7 +192,7 @@ def derive_name(match: Match) -> str:
         match.host,
         match.prefix,
         match.path and f"={match.path}",
-        match.regex and "~" + " ".join(match.regex.pattern.split()),
+        "~" + " ".join(match.regex.pattern.split()) if match.regex else None,
         *(f"header:{name}" for name, _ in sorted(match.headers)),
         *(f"query:{name}" for name, _ in sorted(match.query)),
     ]

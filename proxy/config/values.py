@@ -8,6 +8,7 @@ from typing import Any
 from proxy.config.faults import Invalid, suggest
 from proxy.config.shapes import OFF, ON, Scalar
 from proxy.policy.durations import UNITS, format_duration, parse_duration
+from proxy.policy.regexes import Regex
 from proxy.policy.settings import GIB, KIB, MIB, Hedge, RateLimit
 
 MAX_COUNT = 1_000_000_000
@@ -173,13 +174,13 @@ def _file(text: str) -> str:
     return text
 
 
-def parse_regex(text: str) -> re.Pattern[str]:
+def parse_regex(text: str) -> Regex:
     text = text.removesuffix("\n")  # from a `|` or `>` block
     if not text:
         raise Invalid("matches everything; write a regular expression, or remove the key")
     try:
         with warnings.catch_warnings(action="error"):  # [[:digit:]] compiles, and means otherwise
-            return re.compile(text)
+            return Regex(text)
     except (re.error, Warning, OverflowError, RecursionError, ValueError) as error:
         reason = _UNPRINTABLE.sub("?", str(error))  # it quotes the pattern
         raise Invalid(f"is not a regular expression ({reason}); use Python's syntax") from None

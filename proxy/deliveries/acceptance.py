@@ -10,13 +10,13 @@ from proxy.deliveries.identity import identify
 from proxy.deliveries.parcel import Parcel, new_id
 from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import Declined
-from proxy.engine.body import Body
 from proxy.engine.local import LocalAnswer
-from proxy.engine.message import Request, Response
 from proxy.engine.problems import own_response
-from proxy.engine.quota import Quota
 from proxy.engine.route import Route
-from proxy.engine.stream import Broken
+from proxy.message.body import Body
+from proxy.message.heads import Request, Response, go_on
+from proxy.message.quota import Quota
+from proxy.message.stream import Broken
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import MIB
@@ -64,10 +64,10 @@ class Acceptance(LocalAnswer):
         request = self.request
         if request.upgrade:
             raise Refused(*NO_UPGRADE)
-        if int(request.headers.get("Content-Length", 0)) > LARGEST_BODY:
+        if request.body is not None and (request.body.length or 0) > LARGEST_BODY:
             raise Refused(*TOO_LARGE)
         if request.caller is not None:
-            request.caller.send_interim(Response.of(100, b"Continue", []))  # only if it asked
+            request.caller.send_interim(go_on())  # only if it asked
 
     async def _read(self, body: Body | None) -> bytearray:
         data = bytearray()

@@ -15,9 +15,9 @@ from proxy.deliveries.schema import State
 from proxy.deliveries.storage import Storage
 from proxy.deliveries.store import AT_ONCE, Store, Totals
 from proxy.engine.backlog import Backlog
-from proxy.engine.message import Request
-from proxy.engine.quota import Quota
 from proxy.engine.route import Route
+from proxy.message.heads import Request
+from proxy.message.quota import Quota
 from proxy.policy.settings import Deliveries, Limits
 
 log = logging.getLogger(__name__)

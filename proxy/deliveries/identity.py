@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from proxy.engine.message import Request, encode
+from proxy.message.headers import encode
+from proxy.message.heads import Request
 from proxy.policy.retry import has_key
 
 _CREDENTIAL = re.compile(rb"(^|-)(authorization|auth|cookie|api-?key|token|secret)$")
@@ -36,8 +37,8 @@ def identify(route: str, request: Request, body: bytes | bytearray) -> Identity 
         return None
     scope = [encode(route), encode(_PORT.sub("", request.host or "").lower())]
     content = [encode(request.method), encode(request.target)]
-    scope += map(encode, request.headers.getall("Idempotency-Key"))
-    for name, value in sorted(request.fields, key=lambda field: field[0].lower()):
+    scope += map(encode, request.headers.all("idempotency-key"))
+    for name, value in sorted(request.headers.fields(), key=lambda field: field[0].lower()):
         name = name.lower()
         if _CREDENTIAL.search(name):
             scope += name, value

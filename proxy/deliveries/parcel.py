@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from string import punctuation
 from urllib.parse import quote
 
-from proxy.engine.body import Body
-from proxy.engine.message import Request, decode, encode, lookup_table, overridden, without
-from proxy.engine.quota import Quotas
+from proxy.message.body import Body
+from proxy.message.headers import Headers, decode, encode, pack
+from proxy.message.heads import Request
+from proxy.message.quota import Quotas
+from proxy.message.stream import Pieces
 from proxy.policy.retry import has_key
 from proxy.policy.settings import KIB
 
-PIECE = 64 * KIB
+LARGEST_INLINE = 64 * KIB
 
 
 def new_id(now: float) -> str:
@@ -34,12 +36,14 @@ class Parcel:
 
     @classmethod
     def pack(cls, id: str, request: Request, body: bytes | bytearray) -> "Parcel":
-        fields = without(request.fields, [b"expect"])
-        if not has_key(lookup_table(fields)):
-            fields = overridden(fields, [(b"Idempotency-Key", id.encode())])
-        head = b"\r\n".join([encode(request.target), *map(b": ".join, fields)])
+        headers, forwarded = request.headers.without([b"expect"]), request.forwarded
+        if not has_key(headers):
+            headers = headers.overridden([(b"Idempotency-Key", id.encode())])
+        if request.scheme != "http" and not forwarded:  # the store has no other place for it
+            headers, forwarded = headers.plus([(b"X-Forwarded-Proto", b"https")]), True
+        head = encode(request.target) + pack(headers.fields())
         path = quote(encode(request.path), safe=punctuation)
-        caller = request.peer, request.forwarded, request.chunked
+        caller = request.peer, forwarded, request.body is not None and request.body.length is None
         return cls(id, request.method, path, *caller, _checksum(head, body), head, body)
 
     @property
@@ -48,27 +52,16 @@ class Parcel:
         return self.checksum == _checksum(self.head, self.body)
 
     def unpack(self, quotas: Quotas) -> Request:
-        target, *lines = self.head.split(b"\r\n")
-        fields = [line.partition(b": ")[::2] for line in lines]
-        request = Request(self.method, decode(target), self.path, fields, lookup_table(fields))
-        request.host, request.peer = request.headers.get("Host"), self.peer
-        request.forwarded, request.chunked = bool(self.forwarded), bool(self.chunked)
-        if len(self.body) > PIECE:
-            request.body = Body(Pieces(self.body), len(self.body), quotas)
-        elif self.body or self.chunked:
-            request.body = Body.of(bytes(self.body), quotas)
+        target = self.head.partition(b"\r\n")[0]
+        headers = Headers(self.head[len(target) :])
+        request = Request(self.method, decode(target), headers, headers.get("host"))
+        request.path, request.peer, request.forwarded = self.path, self.peer, bool(self.forwarded)
+        length = None if self.chunked else len(self.body)
+        if len(self.body) > LARGEST_INLINE:
+            request.body = Body(Pieces(self.body, quotas.memory), length, quotas)
+        elif length != 0:
+            request.body = Body.of(bytes(self.body), length, quotas)
         return request
-
-
-class Pieces:
-    """A large body as a stream, so that it goes at the pace at which the upstream reads."""
-
-    def __init__(self, body: bytes | bytearray) -> None:
-        self._rest = memoryview(body)
-
-    async def read(self) -> bytes:
-        piece, self._rest = self._rest[:PIECE], self._rest[PIECE:]
-        return bytes(piece)
 
 
 def _checksum(head: bytes, body: bytes | bytearray) -> int:

@@ -10,9 +10,9 @@ from proxy.deliveries.store import Due
 from proxy.engine.attempt import Attempt
 from proxy.engine.buffering import SMALL
 from proxy.engine.exchange import Exchange
-from proxy.engine.message import Response
 from proxy.engine.route import Route
-from proxy.engine.stream import Broken
+from proxy.message.heads import Response
+from proxy.message.stream import Broken
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import Deliver, Field
 from proxy.policy.signals import retry_after
@@ -60,7 +60,9 @@ class Sending:
             fault = await _see_through(attempt, response)
         if response is None or fault is not None:
             return Result(at, duration, error=(fault or Fault.RESET).label)
-        return Result(at, duration, response.status, None, retry_after(response.values, now) or 0)
+        return Result(
+            at, duration, response.status, None, retry_after(response.headers.all, now) or 0
+        )
 
     def _stamp(self) -> list[Field]:
         parcel, earlier = self._due.parcel, self._due.progress.attempts

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from proxy.engine.gate.claim import Permit
 from proxy.engine.lag import Lag, Timer
-from proxy.engine.login import Login
-from proxy.engine.message import Request, Response
+from proxy.message.heads import Request, Response
+from proxy.message.login import Login
 from proxy.policy.outcome import Failure, Fault, blames_replica
 from proxy.policy.settings import Address, Field, Timeout, Url
 
@@ -75,7 +75,7 @@ class Attempt:
         self.target = target
         self._permits = permits
         self.started_at = loop.time()
-        self.waiter: asyncio.Future[None] = loop.create_future()
+        self.on_end: Callable[[], object] | None = None
         self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
         self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
         self.login = login  # it gets the connection afterwards, in place of the pool
@@ -190,14 +190,6 @@ class Attempt:
     def judged(self, failure: Failure) -> None:
         self.failure = failure
 
-    def wake(self) -> None:
-        """Ends the wait on `waiter` early, while the attempt goes on."""
-        if not self.waiter.done():
-            self.waiter.set_result(None)
-
-    def wake_through(self, waiter: "asyncio.Future[None]") -> None:
-        self.waiter = waiter
-
     def watch(self, deadline: Deadline) -> None:
         left = deadline.at - self._loop.time()
         if left > 1e-6:
@@ -237,8 +229,9 @@ class Attempt:
         if self._deadline_timer is not None:
             self._deadline_timer.cancel()
             self._deadline_timer = None
-        if not self.waiter.done():
-            self.waiter.set_result(None)
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            on_end()
 
     def _restart_timer(self, fault: Fault | None) -> None:
         if self._timer is not None:
@@ -246,3 +239,24 @@ class Attempt:
             self._timer = None
         if fault and self.timeout.attempt and self.ended_at is None:
             self._timer = Timer(self._loop, self.timeout.attempt, partial(self.fail, fault))
+
+
+async def any_end(attempts: Sequence[Attempt], within: float | None = None) -> None:
+    """Waits until one of them has ended, or the time is up."""
+    if any(each.ended_at is not None for each in attempts):
+        return
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[None] = loop.create_future()
+
+    def wake() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    for each in attempts:
+        each.on_end = wake
+    timer = None if within is None else Timer(loop, within, wake)
+    try:
+        await waiter
+    finally:
+        if timer is not None:
+            timer.cancel()

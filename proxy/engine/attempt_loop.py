@@ -7,17 +7,19 @@ all, wherever a cancellation lands.
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from proxy.engine import buffering
-from proxy.engine.attempt import Attempt, Deadline
+from proxy.engine.attempt import Attempt, Deadline, any_end
 from proxy.engine.gate.claim import Claim, Permit
 from proxy.engine.hedger import race
-from proxy.engine.login import Login, logs_in, works_once
-from proxy.engine.message import Request, Response
 from proxy.engine.route import Route
-from proxy.engine.stream import Broken
+from proxy.message.headers import NO_HEADERS
+from proxy.message.heads import Request, Response
+from proxy.message.login import Login, logs_in, works_once
+from proxy.message.quota import LEAST_READ, Charge
+from proxy.message.stream import Broken
 from proxy.policy.breaker.marks import marks_of
 from proxy.policy.breaker.visit import Visit
 from proxy.policy.classify import classify_fault, classify_response, ending_of
@@ -36,6 +38,7 @@ class AttemptLoop:
     last_response: Response | None = None  # the best that a failed attempt has left
     _resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
     _delay = 0.0
+    _kept: Charge | None = None  # for `last_response`
 
     def __init__(self, route: Route, request: Request) -> None:
         self.route = route
@@ -44,19 +47,41 @@ class AttemptLoop:
         self.attempts: list[Attempt] = []
         self.eventful = False  # something failed, waited or was hedged
         self._login: Login | None = None
-        if request.logins or logs_in(request.headers):
+        if (request.caller is not None and request.caller.logins) or logs_in(request.headers):
             self._login = route.upstream.login_for(request)
         self._deadline: Deadline | None = None
         if (total := route.policy.timeout.total) or request.timeout:
             seconds = min(filter(None, (total, request.timeout)))
             self._deadline = Deadline(request, self.started_at, seconds)
 
+    def start(self, on_end: Callable[[], object]) -> bool:
+        """Sends the first attempt, unless that takes a wait. True if `on_end` will be called."""
+        route = self.route
+        if route.hedging is not None or (permits := route.gate.try_enter()) is None:
+            return False
+        attempt = self._launch(permits)
+        attempt.on_end = on_end
+        return attempt.ended_at is None
+
+    def accept_first(self) -> Attempt | None:
+        """Once that has ended, if it has a whole response that needs no look. Otherwise `run`."""
+        attempt = self.attempts[0]
+        response = attempt.response
+        if response is None or response.stream or response.status in self.route.suspect_statuses:
+            return None
+        self._judge(attempt)
+        return self._accepted(attempt)
+
     async def run(self) -> Attempt | Stop:
         """Gives the attempt whose response is to be passed on, or why there is none."""
-        route = self.route
+        route, started = (
+            self.route,
+            self.attempts[0] if self.attempts and not self.eventful else None,
+        )
         while True:
-            permits = route.gate.try_enter()
-            if permits is not None:
+            if started is not None:
+                attempt, started = started, None
+            elif (permits := route.gate.try_enter()) is not None:
                 attempt = self._launch(permits)
             elif isinstance(entered := await self._wait_and_launch(), Stop):
                 return self._stopped(entered)
@@ -65,11 +90,9 @@ class AttemptLoop:
             if route.hedging is not None and self._may_hedge():
                 attempt = await race(attempt, route.hedging, self)
             else:
-                await attempt.waiter
-                if attempt.response is not None and attempt.response.stream is not None:
-                    await self.examine(attempt)
-                else:
-                    self._judge(attempt)  # without a coroutine, as most requests come this way
+                if attempt.ended_at is None:
+                    await any_end([attempt])
+                await self.examine(attempt)
             if attempt.failure is None:
                 return self._accepted(attempt)
             if stop := await self._back_off(attempt, attempt.failure):
@@ -90,8 +113,10 @@ class AttemptLoop:
             self._tell_breaker(self.attempts[-1], Ending.ABANDONED)
         for attempt in self.attempts:
             attempt.close()
-        if self._login is not None and self.request.logins is None:
+        if self._login is not None and self.request.caller is None:
             self._login.close()  # no caller's connection will
+        if self._kept is not None:
+            self._kept.free()
         if self.route.upstream.sole is None:
             self.route.upstream.note_abandoned(self.attempts)
 
@@ -106,9 +131,9 @@ class AttemptLoop:
 
     @cached_property
     def _visit(self) -> Visit:
-        request, policy = self.request, self.route.policy
+        request, policy, fields = self.request, self.route.policy, self.request.headers.fields()
         return Visit(
-            marks_of(request.method, request.path, request.target, request.host, request.fields),
+            marks_of(request.method, request.path, request.target, request.host, fields),
             request.path,
             self.started_at,
             self._deadline.at if self._deadline else FOREVER,
@@ -125,9 +150,9 @@ class AttemptLoop:
         return bool(self.held and self.route.gate.breaker) and self._visit.troubled_since < FOREVER
 
     async def examine(self, attempt: Attempt) -> None:
-        if attempt.response is not None and attempt.response.stream is not None:
-            await buffering.hold(attempt, self.route.policy.retry)
-        self._judge(attempt)
+        retry, memory = self.route.policy.retry, self.route.quotas.memory
+        text = None if attempt.response is None else await buffering.hold(attempt, retry, memory)
+        self._judge(attempt, text)
 
     def launch_hedge(self) -> Attempt | None:
         ledger = self.ledger
@@ -210,7 +235,7 @@ class AttemptLoop:
             attempt.watch(self._deadline)
         return attempt
 
-    def _judge(self, attempt: Attempt) -> None:
+    def _judge(self, attempt: Attempt, text: str | None = None) -> None:
         """Gives the attempt its failure, if it has one, and tells all who learn from attempts."""
         route, response, failure = self.route, attempt.response, None
         if response is None:
@@ -219,8 +244,8 @@ class AttemptLoop:
             failure = classify_response(
                 route.policy.retry,
                 response.status,
-                response.values,
-                cache(partial(buffering.searchable_text, response)),
+                response.headers.all,
+                text,
                 keyed_resend=self.ledger.traits.keyed and self.ledger.may_have_run,
                 wall_time=time.time(),
             )
@@ -281,16 +306,22 @@ class AttemptLoop:
 
     async def _set_aside(self, attempt: Attempt, patience: float) -> None:
         """Ends a failed attempt, and keeps its response in case nothing better comes."""
-        response = attempt.response
-        if response is not None:
-            with contextlib.suppress(Broken):
-                await buffering.finish(response, patience)
-            response.upload = None
-            if buffering.is_small_and_whole(response):
-                self.last_response = response
-            else:
-                response.body = b""
+        memory = self.route.quotas.memory
+        with contextlib.suppress(Broken):
+            await buffering.finish(attempt, patience, memory)
         attempt.close()
+        if (response := attempt.response) is None:
+            return
+        response.upload = None
+        size, unwanted = len(response.headers.packed) + len(response.body), self.last_response
+        if buffering.is_small_and_whole(response) and (size < LEAST_READ or not memory.full):
+            self._kept = self._kept or Charge(memory)
+            self._kept.resize(size)
+            self.last_response = response
+        else:
+            unwanted = response
+        if unwanted is not None and unwanted is not self.last_response:
+            unwanted.headers, unwanted.body = NO_HEADERS, b""  # its attempt is kept for the record
 
     def _accepted(self, attempt: Attempt) -> Attempt:
         budget = self.route.budget

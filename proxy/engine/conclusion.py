@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from proxy.engine.attempt_loop import AttemptLoop
-from proxy.engine.message import Response, overridden
 from proxy.engine.problems import problem, proxy_status
+from proxy.message.heads import Response
 from proxy.policy.outcome import Fault, Reach, Stop
 
 GAVE_UP = {Stop.RETRIES, Stop.BUDGET, Stop.BREAKER, Stop.DEADLINE, Stop.CHAIN}
@@ -57,7 +57,7 @@ def conclude(tries: AttemptLoop, stop: Stop) -> Conclusion:
     # A client that tried again would multiply our retries, or repeat what we would not.
     gave_up = stop in GAVE_UP or tries.ledger.retries or conclusion.outcome_unknown
     if gave_up and (headers := tries.route.policy.retry.give_up_headers):
-        conclusion.response.fields = overridden(conclusion.response.fields, headers)
+        conclusion.response.headers = conclusion.response.headers.overridden(headers)
     return conclusion
 
 
@@ -76,7 +76,7 @@ def with_proxy_status(conclusion: Conclusion, tries: AttemptLoop) -> Response:
             fallback=conclusion.fallback,
             outcome="unknown" if conclusion.outcome_unknown else None,
         )
-        response.fields = [*response.fields, field]
+        response.add(field)
     return response
 
 
@@ -102,7 +102,7 @@ def _own_answer(tries: AttemptLoop, stop: Stop) -> Conclusion:
         if status in (429, 503):
             pacer = tries.route.gate.pacer
             wait = pacer.retry_after() if pacer and status == 429 else 1
-            response.fields.append((b"Retry-After", b"%d" % max(1, math.ceil(wait))))
+            response.add((b"Retry-After", b"%d" % max(1, math.ceil(wait))))
     return Conclusion(response, stop, error=error, outcome_unknown=unknown)
 
 

@@ -7,10 +7,10 @@ from proxy.engine.attempt import Attempt
 from proxy.engine.attempt_loop import AttemptLoop
 from proxy.engine.conclusion import Conclusion, conclude, may_fall_back, with_proxy_status
 from proxy.engine.fallback import Stale
-from proxy.engine.message import Request, Response, lookup_table, overridden
 from proxy.engine.record import Record, attempt_records, outcome_of
 from proxy.engine.resume import make_resumable
 from proxy.engine.route import Route
+from proxy.message.heads import Request, Response
 from proxy.policy.classify import knows_unprocessed
 from proxy.policy.outcome import Stop
 from proxy.policy.retry import lacks_key
@@ -26,8 +26,7 @@ class Exchange:
     def __init__(self, route: Route, request: Request) -> None:
         if route.makes_keys and lacks_key(route.policy.retry, request.method, request.headers):
             key = (b"Idempotency-Key", str(uuid.uuid4()).encode())
-            request.fields = overridden(request.fields, [key])
-            request.headers = lookup_table(request.fields)
+            request.headers = request.headers.overridden([key])
         self.tries = AttemptLoop(route, request)
         self._status = 0  # as given to the caller
         self._answered_at: float | None = None
@@ -37,21 +36,22 @@ class Exchange:
         if observer.traces:
             self._observer = observer.follow(request, self.tries.started_at)
 
+    def start(self, on_end: Callable[[], object]) -> bool:
+        """Optional, and spares a request that simply works a task.
+
+        If it gives True, wait for `on_end` and then try `answer_at_once`. Otherwise `run`.
+        """
+        return self.tries.start(on_end)
+
+    def answer_at_once(self) -> Response | None:
+        attempt = self.tries.accept_first()
+        return None if attempt is None else self._pass_on(attempt)
+
     async def run(self) -> Response:
-        tries = self.tries
-        attempt = await tries.run()
-        if not isinstance(attempt, Attempt):
-            return self._concluded(await self._give_up(attempt))
-        response = attempt.response
-        assert response is not None
-        self._status, self._answered_at = response.status, attempt.ended_at
-        if response.stream is not None:
-            make_resumable(tries.request, attempt, response, tries.resume)
-        fallback = tries.route.fallback
-        if fallback is not None and isinstance(fallback, Stale):
-            copying = fallback.offer(tries.request, response)
-            self._on_close = copying.free if copying else None
-        return self._concluded(Conclusion.of(response, tries)) if tries.eventful else response
+        attempt = await self.tries.run()
+        if isinstance(attempt, Attempt):
+            return self._pass_on(attempt)
+        return self._concluded(await self._give_up(attempt))
 
     def close(self, stop: Stop | None = None) -> None:
         """Call it once. `stop` says what cut the request short, if anything did."""
@@ -97,6 +97,18 @@ class Exchange:
             attempts=attempt_records(tries.attempts, chosen),
             fallback_attempts=spare.record().attempts if spare else (),
         )
+
+    def _pass_on(self, attempt: Attempt) -> Response:
+        tries, response = self.tries, attempt.response
+        assert response is not None
+        self._status, self._answered_at = response.status, attempt.ended_at
+        if response.stream is not None:
+            make_resumable(tries.request, attempt, response, tries.resume)
+        fallback = tries.route.fallback
+        if fallback is not None and isinstance(fallback, Stale):
+            copying = fallback.offer(tries.request, response)
+            self._on_close = copying.free if copying else None
+        return self._concluded(Conclusion.of(response, tries)) if tries.eventful else response
 
     async def _give_up(self, stop: Stop) -> Conclusion:
         tries, fallback = self.tries, self.tries.route.fallback

@@ -1,8 +1,8 @@
 """The answers that stand in for the upstream once retrying has stopped."""
 
 from proxy.engine import stale
-from proxy.engine.message import Request, Response
 from proxy.engine.problems import own_response
+from proxy.message.heads import Request, Response
 from proxy.policy.settings import FixedFallback
 
 

@@ -1,10 +1,8 @@
 """The race between a slow read and a second copy of it."""
 
-import asyncio
 from typing import Protocol
 
-from proxy.engine.attempt import Attempt
-from proxy.engine.lag import Timer
+from proxy.engine.attempt import Attempt, any_end
 from proxy.policy.hedge import Hedging
 
 
@@ -20,15 +18,15 @@ class Runner(Protocol):
 
 async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
     """Gives the winner, judged. A failure wins only when nothing else is running."""
-    running, loop, lost = [first], first.waiter.get_loop(), None
-    timer = None if hedging.after is None else Timer(loop, hedging.after, first.wake)
+    running, lost = [first], None
     try:
-        await first.waiter
+        await any_end(running, hedging.after)
         if first.ended_at is None and hedging.affordable and (hedge := runner.launch_hedge()):
             hedging.sent()
             running.append(hedge)
         while True:
-            attempt = first if first.ended_at and not lost else await _first_to_end(running)
+            await any_end(running)
+            attempt = next(each for each in running if each.ended_at is not None)
             running.remove(attempt)
             await runner.examine(attempt)
             good = not attempt.failure and attempt.response and attempt.response.status < 500
@@ -37,8 +35,6 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
             lost = attempt
             await runner.drop(lost, running[0])
     finally:
-        if timer is not None:
-            timer.cancel()
         for loser in running:
             loser.close()
     if lost and lost.failure and attempt.failure:
@@ -47,12 +43,3 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
         took = attempt.ended_at - first.started_at - first.excused(hedging.after)
         hedging.finished(took, attempt.hedge)
     return attempt
-
-
-async def _first_to_end(running: list[Attempt]) -> Attempt:
-    if all(each.ended_at is None for each in running):
-        ended = asyncio.get_running_loop().create_future()
-        for each in running:
-            each.wake_through(ended)
-        await ended
-    return next(each for each in running if each.ended_at is not None)

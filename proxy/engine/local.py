@@ -1,11 +1,15 @@
 """Requests that the proxy answers by itself, with no attempt at the upstream."""
 
-from proxy.engine.message import Request, Response
+from collections.abc import Callable
+
 from proxy.engine.problems import problem, proxy_status
 from proxy.engine.record import Record, outcome_of
 from proxy.engine.route import Route
+from proxy.message.heads import Request, Response
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Stop
+
+ALLOWED = b"GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"  # the standard ones that always pass
 
 
 class LocalAnswer:
@@ -23,6 +27,9 @@ class LocalAnswer:
     async def answer(self) -> Response:
         """Raises `Refused`."""
         raise NotImplementedError
+
+    def start(self, on_end: Callable[[], object]) -> bool:
+        return False
 
     async def run(self) -> Response:
         try:
@@ -69,9 +76,9 @@ class Refusal(LocalAnswer):
 def refusal_response(refused: Refused, names_proxy: bool, retries: int | None = None) -> Response:
     response = problem(refused.status, refused.detail, stop=refused.stop)
     if refused.stop is Stop.OVERLOADED:
-        response.fields.append((b"Retry-After", b"1"))
+        response.add((b"Retry-After", b"1"))
+    if refused.status == 405:
+        response.add((b"Allow", ALLOWED))
     if names_proxy:
-        response.fields.append(
-            proxy_status(error=refused.error, retries=retries, stop=refused.stop)
-        )
+        response.add(proxy_status(error=refused.error, retries=retries, stop=refused.stop))
     return response

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable
+from email.utils import formatdate
 from http import HTTPStatus
 
-from proxy.engine.message import Response
+from proxy.message.headers import Headers
+from proxy.message.heads import Response
 from proxy.policy.settings import Field
 from proxy.policy.signals import NAME
 
@@ -14,11 +16,13 @@ def own_response(status: int, fields: Iterable[Field], body: bytes) -> Response:
         reason = HTTPStatus(status).phrase.encode()
     except ValueError:
         reason = b""
-    response = Response.of(status, reason, list(fields))
+    response = Response(status, reason, Headers.of(fields))
     response.length = 0
+    if "date" not in response.headers:
+        response.add((b"Date", formatdate(usegmt=True).encode()))
     if status not in (204, 304):
         response.body, response.length = body, len(body)
-        response.fields.append((b"Content-Length", b"%d" % len(body)))
+        response.add((b"Content-Length", b"%d" % len(body)))
     return response
 
 

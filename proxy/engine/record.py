@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Request
+from proxy.message.heads import Request
 from proxy.policy.outcome import Stop
 from proxy.policy.settings import Address
 

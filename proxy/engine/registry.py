@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from random import Random
 from typing import Any, NamedTuple, TypeVar
 
-from proxy.engine.quota import Quotas
 from proxy.engine.stale import StaleStore
+from proxy.message.quota import Quotas
 from proxy.policy.settings import Limits
 
 T = TypeVar("T")

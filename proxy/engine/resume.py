@@ -4,8 +4,9 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Request, Response, encode
-from proxy.engine.stream import Broken, Stream
+from proxy.message.headers import encode
+from proxy.message.heads import Request, Response
+from proxy.message.stream import Broken, Stream
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import Field
 
@@ -18,7 +19,7 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)
 def make_resumable(request: Request, attempt: Attempt, response: Response, resume: Resume) -> None:
     if request.method != "GET" or response.status not in (200, 206):
         return
-    etags = response.values("etag")
+    etags = response.headers.all("etag")
     if len(etags) != 1 or not etags[0].startswith('"'):
         return
     if response.transfer_coded:
@@ -32,7 +33,7 @@ def make_resumable(request: Request, attempt: Attempt, response: Response, resum
 
 def _span(response: Response) -> tuple[int, int, int | None] | None:
     """Start, end (exclusive) and the size of the whole file, if known."""
-    found = _CONTENT_RANGE.fullmatch(response.value("content-range"))
+    found = _CONTENT_RANGE.fullmatch(response.headers.joined("content-range"))
     if found is None:
         return None
     start, end = int(found[1]), int(found[2]) + 1
@@ -104,5 +105,5 @@ class Resumable:
 
     @staticmethod
     def _version_of(response: Response) -> tuple[str, str, bool]:
-        coding = response.value("content-encoding").lower()
-        return response.value("etag"), coding, response.transfer_coded
+        coding = response.headers.joined("content-encoding").lower()
+        return response.headers.joined("etag"), coding, response.transfer_coded

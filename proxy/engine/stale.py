@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from proxy.engine.message import Request, Response, without
 from proxy.engine.problems import own_response
-from proxy.engine.quota import Quota
-from proxy.engine.stream import Stream
-from proxy.policy.settings import Field
+from proxy.message.headers import Headers, encode
+from proxy.message.heads import Request, Response
+from proxy.message.quota import Quota
+from proxy.message.stream import Stream
 
 MEMORY_SHARE = 0.5  # the rest of buffer_memory is for request bodies
 LARGEST_SHARE = 1 / 16
@@ -28,14 +28,14 @@ ANONYMOUS = frozenset(
 
 def key_for(scope: str, request: Request) -> bytes | None:
     """None if responses to this request are neither kept nor served."""
-    headers = request.headers
+    headers, caller = request.headers, request.caller
     if request.method != "GET" or request.body or request.upgrade:
         return None
-    if "authorization" in headers or "cookie" in headers or request.logins:
+    if "authorization" in headers or "cookie" in headers or (caller and caller.logins):
         return None
-    if _forbids(headers.getall("cache-control", [])):
+    if _forbids(headers.all("cache-control")):
         return None
-    fields = [(name.lower(), value) for name, value in request.fields]
+    fields = [(name.lower(), value) for name, value in headers.fields()]
     telling = sorted((each for each in fields if each[0] not in ANONYMOUS), key=lambda f: f[0])
     parts = scope, request.peer, request.path, request.target, telling
     return hashlib.sha256(repr(parts).encode()).digest()
@@ -48,20 +48,22 @@ def _forbids(cache_control: Iterable[str]) -> bool:
 
 def _varies_by(response: Response) -> tuple[str, ...] | None:
     """None if the response may not be kept."""
-    names = {name.strip() for name in response.value("vary").lower().split(",")} - {""}
-    if response.status != 200 or "*" in names or response.values("set-cookie"):
+    names = {name.strip() for name in response.headers.joined("vary").lower().split(",")} - {""}
+    if response.status != 200 or "*" in names or response.headers.all("set-cookie"):
         return None
-    if _forbids(response.values("cache-control")):
+    if _forbids(response.headers.all("cache-control")):
         return None
     if response.transfer_coded:
         return None
-    if response.values("content-encoding"):
+    if response.headers.all("content-encoding"):
         names.add("accept-encoding")
     return tuple(sorted(names))
 
 
 def _variant(request: Request, names: tuple[str, ...]) -> bytes:
-    values = [(name, request.headers.getall(name, [])) for name in names]
+    wanted, fields = set(map(encode, names)), request.headers.fields()
+    values = [(name.lower(), value) for name, value in fields if name.lower() in wanted]
+    values.sort(key=lambda field: field[0])
     return hashlib.sha256(repr(values).encode()).digest()
 
 
@@ -87,11 +89,10 @@ class StaleStore:
         if not found or (age := self._clock() - found[0]) > max_age:
             return None
         kept = found[1]
-        earlier = kept.value("age")
+        earlier = kept.headers.joined("age")
         age += int(earlier) if earlier.isdecimal() and len(earlier) < 10 else 0
-        framing = [b"age", b"content-length", b"transfer-encoding", b"trailer"]
-        fields = [*without(kept.fields, framing), (b"Age", b"%d" % age)]
-        return own_response(200, fields, kept.body)
+        fields = kept.headers.without([b"age", b"content-length", b"trailer"]).fields()
+        return own_response(200, [*fields, (b"Age", b"%d" % age)], kept.body)
 
     def offer(self, key: bytes, request: Request, response: Response) -> None:
         """Keeps the response once it is whole, or forgets what it supersedes."""
@@ -101,10 +102,10 @@ class StaleStore:
             if response.status < 500 and response.status not in (304, 408, 429):
                 self._drop(key)
             return
-        fields = list(response.fields)
+        headers = response.headers
 
         def keep(body: bytes) -> None:
-            kept = Response.of(200, b"OK", fields, body)
+            kept = Response(200, b"OK", headers, body)
             self._put(key, varies_by, _variant(request, varies_by), kept)
 
         if response.stream is None:
@@ -117,7 +118,7 @@ class StaleStore:
         if entry is None or entry.varies_by != varies_by or len(entry.variants) >= 16:
             entry = Entry(varies_by, {})
         entry.variants[variant] = self._clock(), kept
-        entry.cost = sum(_cost(each.fields, each.body) for _, each in entry.variants.values())
+        entry.cost = sum(_cost(each.headers, each.body) for _, each in entry.variants.values())
         while self._entries and self.size + entry.cost > self._memory.limit * MEMORY_SHARE:
             self._drop(next(iter(self._entries)))
         if entry.cost <= self._memory.limit * MEMORY_SHARE and self._memory.take(entry.cost):
@@ -132,8 +133,8 @@ class StaleStore:
         return entry
 
 
-def _cost(fields: list[Field], body: bytes) -> int:
-    return ENTRY_OVERHEAD + len(body) + sum(128 + len(name) + len(value) for name, value in fields)
+def _cost(headers: Headers, body: bytes) -> int:
+    return ENTRY_OVERHEAD + len(body) + len(headers.packed)
 
 
 class Copying:

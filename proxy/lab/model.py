@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from multidict import CIMultiDict
-
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Request, encode
 from proxy.engine.upstream.connections import Connections, Link
 from proxy.engine.upstream.replica import Place
+from proxy.message.headers import Headers
+from proxy.message.heads import Request
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Upstream
 
 
 def make_request(method: str, path: str, headers: dict[str, str] | None = None) -> Request:
-    fields = [(encode(name), encode(value)) for name, value in (headers or {}).items()]
-    request = Request(method, path, path.partition("?")[0], fields, CIMultiDict(headers or {}))
-    request.host = request.headers.get("host")
+    packed = Headers.of_text(headers or {})
+    request = Request(method, path, packed, packed.get("host"))
+    request.path = path.partition("?")[0]
     return request
 
 

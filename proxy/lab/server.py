@@ -11,7 +11,7 @@ from proxy.app.service import Service
 from proxy.config import Overrides, parse_policy
 from proxy.lab.faults import Reply
 from proxy.policy.settings import Address
-from proxy.wire.server import bound_address, listen
+from proxy.wire.net.listening import Listener
 
 FREE_PORT = Address("127.0.0.1", 0)
 DRAIN = 0.1
@@ -43,10 +43,11 @@ class DemoServer:
     async def _start(self) -> None:
         self._server = web.Server(self._handle, access_log=None)
         try:
-            self._listener = await listen(self._server, self.address)
+            self._listener = Listener(self.address)
         except OSError as error:
             raise SetupError(f"cannot listen on {self.address}: {error.strerror}") from None
-        self.address = bound_address(self._listener)
+        self._listener.serve(self._server)
+        self.address = self._listener.address
         self._stopping = False
 
     async def _stop(self, drain: float) -> None:

@@ -10,7 +10,6 @@ from random import Random
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.exchange import Exchange
-from proxy.engine.message import Request, Response
 from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
@@ -22,6 +21,8 @@ from proxy.lab.contenders import Contender
 from proxy.lab.faults import FaultyUpstream, Reply
 from proxy.lab.model import ModelEndpoint, ModelResolver, ModelServer, make_request
 from proxy.lab.scenario import Scenario
+from proxy.message.headers import Headers
+from proxy.message.heads import Request, Response
 from proxy.policy import settings
 from proxy.policy.outcome import Fault, Stop
 from proxy.policy.settings import Address, UpstreamFallback, Url
@@ -158,5 +159,5 @@ class Stage:
         fields = []
         if reply.retry_after and self._contender.sees_retry_after:
             fields.append((b"Retry-After", b"%d" % reply.retry_after))
-        response = Response.of(reply.status, b"", fields)
+        response = Response(reply.status, b"", Headers.of(fields))
         attempt.abort = self.loop.call_later(reply.delay, attempt.answer, response).cancel

@@ -1,6 +1,6 @@
 """Whether an attempt failed, and if so whether the failure is transient."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from functools import lru_cache
 
 from proxy.policy import signals
@@ -57,19 +57,19 @@ def classify_response(
     retry: Retry,
     status: int,
     headers: Lookup,
-    text: Callable[[], str | None],
+    text: str | None,
     *,
     keyed_resend: bool,
     wall_time: float,
 ) -> Failure | None:
-    """None accepts the response. `text` gives the body, or None if it is not all here."""
+    """None accepts the response. `text` is the body, if that is needed and all here."""
 
     def holds(condition: Condition) -> bool:
         if not _head_matches(condition, status, headers):
             return False
         if condition.body is None:
             return True
-        return (body := text()) is not None and condition.body.search(body) is not None
+        return text is not None and bool(condition.body.found_in(text))
 
     matched = [condition for condition in retry.when if holds(condition)]
     unprocessed = status in retry.unprocessed_statuses or any(x.unprocessed for x in matched)

@@ -2,6 +2,8 @@
 
 import re
 
+from proxy.policy.regexes import Regex
+
 _LITERAL_START = re.compile(r"(?:\^|\\A)((?:[\w/~%@:,;=&!-]|\\[^\w\s])*)(.?)", re.ASCII)
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
 
@@ -23,7 +25,7 @@ def split_host(host: str) -> tuple[str, str]:
     return name.removesuffix("."), port
 
 
-def literal_start(regex: re.Pattern[str]) -> str:
+def literal_start(regex: Regex) -> str:
     """Text that begins every path in which `regex` is found. Empty wherever there is doubt."""
     start = _LITERAL_START.match(regex.pattern)
     # A comment can hide a bracket, or stand between a letter and its quantifier.

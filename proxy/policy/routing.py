@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 from urllib.parse import parse_qsl
 
+from proxy.policy.admission import Refused
 from proxy.policy.patterns import is_placeholder, literal_start, prefix_segments, split_host
 from proxy.policy.settings import ANY_VALUE, Match
 
@@ -98,7 +99,7 @@ class Router(Generic[T]):
         return self._any
 
     def find(self, method: str, path: str, target: str, headers: Mapping[str, str]) -> T | None:
-        """`path` is `match_path(target)`, and `headers` ignores the case of names."""
+        """`path` is `match_path(target)`, and names are in lower case. Raises `Refused`."""
         if not self._values:
             return self._rest
         request = (method, path, target, headers)
@@ -165,7 +166,9 @@ def _holds(match: Match, request: _Request) -> bool:
     method, path, target, headers = request
     if match.methods is not None and method not in match.methods:
         return False
-    if match.regex and not match.regex.search(path):
+    if match.regex and not (found := match.regex.found_in(path)):
+        if found is None:  # to pass the route over could give the request a wrong policy
+            raise Refused(414, "The path takes too long to match against a route's regex.")
         return False
     for name, wanted in match.headers:
         value = headers.get(name)

@@ -4,10 +4,11 @@ Times are seconds and sizes are bytes. `None` means that a thing is off. Methods
 Header names that are looked up are lower case; those that are sent keep the case they were given.
 """
 
-import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Literal
+
+from proxy.policy.regexes import Regex
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -93,6 +94,13 @@ class Tls:
 
 
 @dataclass(frozen=True, slots=True)
+class ListenTls:
+    cert_file: str
+    key_file: str | None = None
+    client_ca_file: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class HealthCheck:
     path: str  # a request target, which goes behind the URL's path like any other
     every: float = 5
@@ -133,7 +141,7 @@ class Condition:
 
     statuses: frozenset[int] | None = None
     headers: Pairs = ()
-    body: re.Pattern[str] | None = None
+    body: Regex | None = None
     wait: float | HeaderWait | None = None
     unprocessed: bool = False  # such a response means that nothing ran
 
@@ -251,7 +259,7 @@ class Policy:
 class Match:
     prefix: str | None = None
     path: str | None = None
-    regex: re.Pattern[str] | None = None
+    regex: Regex | None = None
     methods: frozenset[str] | None = None
     host: str | None = None
     headers: Pairs = ()
@@ -291,7 +299,9 @@ class TcpService:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    connections: int = 15_000
     header_size: int = 64 * KIB
+    header_count: int = 1000
     replay_body: int = 64 * MIB
     buffer_memory: int = 64 * MIB
     buffer_disk: int = GIB
@@ -325,6 +335,7 @@ class Settings:
         Route, ...
     ]  # names are unique; with a top-level upstream, the last takes the rest
     listen: Address = Address("127.0.0.1", 8080)
+    listen_tls: ListenTls | None = None
     admin: Address | None = Address("127.0.0.1", 9901)
     trusted_proxies: tuple[IPv4Network | IPv6Network, ...] = (
         ip_network("127.0.0.0/8"),

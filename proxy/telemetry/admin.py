@@ -1,10 +1,12 @@
 """The admin port. It only ever reads."""
 
+import asyncio
 import base64
+import contextlib
 import hashlib
-import json
 import logging
 import re
+from collections.abc import Iterator
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
@@ -13,12 +15,13 @@ from aiohttp import web
 
 from proxy.telemetry.history import STEP
 from proxy.telemetry.state import State
-from proxy.telemetry.status import status_of
+from proxy.telemetry.status import status_text
 
 log = logging.getLogger(__name__)
 
 PAGE = Path(__file__).with_name("page")
 KEEP_ALIVE = 120.0
+BATCH = 32 * 1024
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -26,10 +29,13 @@ class Admin(web.Server):
     def __init__(self, state: State) -> None:
         super().__init__(self._answer, handler_cancellation=True)
         self._state = state
-        self._stepper = self._loop.call_later(STEP, self._step)
+        self._one_batch_a_turn = asyncio.Lock()
+        self._event_loop = asyncio.get_running_loop()
+        self._stepper = self._event_loop.call_later(STEP, self._step)
 
     def __call__(self) -> web.RequestHandler:
-        return _Connection(self, loop=self._loop, keepalive_timeout=KEEP_ALIVE, access_log=None)  # type: ignore[arg-type]
+        loop = self._event_loop
+        return _Connection(self, loop=loop, keepalive_timeout=KEEP_ALIVE, access_log=None)  # type: ignore[arg-type]
 
     async def close(self) -> None:
         self._stepper.cancel()
@@ -37,11 +43,11 @@ class Admin(web.Server):
         await self.shutdown(timeout=0.1)
 
     def _step(self) -> None:
-        self._stepper = self._loop.call_later(STEP, self._step)
+        self._stepper = self._event_loop.call_later(STEP, self._step)
         for observer in self._state.observers.values():
             observer.history.step()
 
-    async def _answer(self, request: web.BaseRequest) -> web.Response:
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.method not in ("GET", "HEAD"):
             return _text(405, "The admin port takes only GET and HEAD.", Allow="GET, HEAD")
         match request.path:
@@ -52,15 +58,37 @@ class Admin(web.Server):
             case "/metrics":
                 from proxy.telemetry import metrics
 
-                return _response(200, await metrics.render(self._state), metrics.CONTENT_TYPE)
+                return await self._stream(
+                    request, metrics.render(self._state), metrics.CONTENT_TYPE
+                )
             case "/status":
-                status = status_of(self._state, request.query.get("history") != "off")
-                return _response(200, json.dumps(status).encode() + b"\n", "application/json")
+                status = status_text(self._state, request.query.get("history") != "off")
+                return await self._stream(request, status, "application/json")
             case "/":
                 page, policy = _page()
                 headers = {"Content-Security-Policy": policy}
                 return _response(200, page, "text/html; charset=utf-8", **headers)
         return _text(404, "This is the admin port. Try /, /status, /metrics, /healthz or /readyz.")
+
+    async def _stream(
+        self, request: web.BaseRequest, parts: Iterator[bytes], kind: str
+    ) -> web.StreamResponse:
+        """With thousands of routes, the whole would take tens of megabytes and seconds to make.
+
+        The usual one fits one batch, and so shows one moment.
+        """
+        batch = _next_batch(parts)
+        if len(batch) < BATCH or request.method == "HEAD":
+            return _response(200, batch, kind)
+        response = web.StreamResponse(headers=HEADERS | {"Content-Type": kind})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            while batch:
+                await response.write(batch)
+                async with self._one_batch_a_turn:
+                    batch = _next_batch(parts)
+                    await asyncio.sleep(0)  # traffic goes on meanwhile
+        return response
 
 
 class _Connection(web.RequestHandler):
@@ -77,6 +105,13 @@ class _Connection(web.RequestHandler):
         response = _text(status, HTTPStatus(status).phrase)
         response.force_close()
         return response
+
+
+def _next_batch(parts: Iterator[bytes]) -> bytes:
+    batch = bytearray()
+    while len(batch) < BATCH and (part := next(parts, None)) is not None:
+        batch += part
+    return bytes(batch)
 
 
 def _response(status: int, body: bytes, kind: str, **headers: str) -> web.Response:

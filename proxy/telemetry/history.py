@@ -14,6 +14,7 @@ STEP = 2
 STEPS = 90
 
 _COUNTS = (*Outcome, "retries")  # a reading holds these, and then the buckets of durations
+_FAILED = _COUNTS.index(Outcome.FAILED)
 _NOTHING = array("Q", [0] * (len(_COUNTS) + len(DURATIONS) + 1))
 
 
@@ -29,6 +30,12 @@ class History:
     def recent(self) -> dict[str, Any]:
         """From the oldest reading up to this moment."""
         return _between(self._readings[0], self._read())
+
+    def failed_and_all(self) -> tuple[int, int]:
+        """Two figures of `recent`, at a tenth of the cost."""
+        earlier, later = self._readings[0], self._read()
+        requests = sum(later[len(_COUNTS) :]) - sum(earlier[len(_COUNTS) :])
+        return later[_FAILED] - earlier[_FAILED], requests
 
     def series(self) -> dict[str, list[float | None]]:
         """One value for each step, the oldest first."""

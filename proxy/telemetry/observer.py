@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from proxy.engine.message import Request
 from proxy.engine.record import Observer, Record
+from proxy.message.heads import Request
 from proxy.telemetry.history import History
 from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.tally import Tally

@@ -4,8 +4,8 @@ import logging
 import re
 import time
 
-from proxy.engine.message import Request
 from proxy.engine.record import AttemptRecord, Outcome, Record
+from proxy.message.heads import Request
 from proxy.policy import settings
 from proxy.policy.outcome import Stop
 from proxy.telemetry.logs import REQUESTS, level_of

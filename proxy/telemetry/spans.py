@@ -15,14 +15,17 @@ from opentelemetry.trace import Tracer as SpanMaker
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy import __version__
-from proxy.engine.message import Request
 from proxy.engine.record import AttemptRecord, Observer, Outcome, Record
+from proxy.message.forwarded import scheme_of
+from proxy.message.heads import Request
 from proxy.policy.settings import Field
 from proxy.policy.signals import NAME
 from proxy.telemetry.request_log import LONGEST_PATH
 
 Told = Callable[[Record, str], None]  # of a record and its trace's id
 
+# A caller can make methods up, so OpenTelemetry keeps all others out of names and indexes.
+KNOWN_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"}
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -60,12 +63,12 @@ class Trace(Observer):
         # Not tracestate: it is free text from the caller, and would be exported with each span.
         parent = _W3C.extract({"traceparent": request.headers.get("traceparent", "")}, Context())
         self._span = maker.start_span(
-            f"{request.method} {route}",
+            f"{request.method if request.method in KNOWN_METHODS else 'HTTP'} {route}",
             parent,
             SpanKind.SERVER,
             {
-                "http.request.method": request.method,
-                "url.scheme": "http",
+                **_method_attributes(request.method),
+                "url.scheme": scheme_of(request),
                 "url.path": request.path[:LONGEST_PATH].encode(errors="replace").decode(),
                 "retry_proxy.route": route,
             },
@@ -104,7 +107,7 @@ class Trace(Observer):
 
     def _stamp(self) -> Sequence[Field]:
         child = self._maker.start_span(
-            self._request.method,
+            self._request.method if self._request.method in KNOWN_METHODS else "HTTP",
             set_span_in_context(self._span),
             SpanKind.CLIENT,
             start_time=self._at(self._clock()),
@@ -123,7 +126,7 @@ def _describe(span: Span, method: str, attempt: AttemptRecord) -> None:
     _set_present(
         span,
         {
-            "http.request.method": method,
+            **_method_attributes(method),
             "server.address": attempt.address.socket_path or attempt.address.host,
             "server.port": attempt.address.port,
             "network.peer.address": attempt.replica.host if attempt.replica else None,
@@ -136,6 +139,12 @@ def _describe(span: Span, method: str, attempt: AttemptRecord) -> None:
     )
     if attempt.failed or attempt.status >= 400:
         _fail(span, attempt.result)
+
+
+def _method_attributes(method: str) -> dict[str, str]:
+    if method in KNOWN_METHODS:
+        return {"http.request.method": method}
+    return {"http.request.method": "_OTHER", "http.request.method_original": method}
 
 
 def _set_present(span: Span, attributes: dict[str, str | float | None]) -> None:

@@ -1,7 +1,10 @@
 """The document behind `/status`, the status page and `retry-proxy status`."""
 
+import json
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
+from heapq import nlargest
 from typing import Any
 
 from proxy import __version__
@@ -16,11 +19,18 @@ MOST_CHARTED = 24
 Document = dict[str, Any]
 
 
-def status_of(state: State, with_history: bool) -> Document:
-    routes = [_route(route, state.observers[name]) for name, route in state.routes.items()]
-    if with_history:
-        for route in sorted(routes, key=_interest, reverse=True)[:MOST_CHARTED]:
-            route["history"] = state.observers[route["name"]].history.series()
+def status_text(state: State, with_history: bool) -> Iterator[bytes]:
+    """JSON, a route at a time."""
+    routes = [(route, state.observers[name]) for name, route in state.routes.items()]
+    charted = {x for _, x in nlargest(MOST_CHARTED, routes, _interest)} if with_history else set()
+    yield json.dumps(_all_but_routes(state)).encode().removesuffix(b"}") + b', "routes": ['
+    for index, (route, observer) in enumerate(routes):
+        history = {"history": observer.history.series()} if observer in charted else {}
+        yield b", " * bool(index) + json.dumps(_route(route, observer) | history).encode()
+    yield b"]}\n"
+
+
+def _all_but_routes(state: State) -> Document:
     quotas = state.registry.quotas
     limits = {"waiting": quotas.waiting, "buffer_memory": quotas.memory, "buffer_disk": quotas.disk}
     return {
@@ -35,7 +45,6 @@ def status_of(state: State, with_history: bool) -> Document:
             "needs_restart": state.needs_restart,
         },
         "window": {"step": STEP, "steps": STEPS},
-        "routes": routes,
         "upstreams": [
             *(_upstream(each, len(each.connections.queue)) for each in state.upstreams.values()),
             *(_upstream(each, 0) for each in state.tcp_upstreams()),
@@ -68,9 +77,9 @@ def _route(route: Route, observer: RouteObserver) -> Document:
     }
 
 
-def _interest(route: Document) -> tuple[bool, bool, int]:
-    is_open = route["breaker"] is not None and route["breaker"]["state"] != "closed"
-    return is_open, route["recent"]["failed"] > 0, route["recent"]["requests"]
+def _interest(pair: tuple[Route, RouteObserver]) -> tuple[bool, bool, int]:
+    breaker, (failed, requests) = pair[0].gate.breaker, pair[1].history.failed_and_all()
+    return breaker is not None and breaker.state != "closed", failed > 0, requests
 
 
 def _tcp(port: TcpCounts) -> Document:

@@ -1,42 +1,24 @@
-"""From aiohttp's parsed head to a request for the engine, and the route that takes it."""
+"""From a caller's request to the route that takes it."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from aiohttp.http import RawRequestMessage
-from multidict import CIMultiDict
-
 from proxy.engine.exchange import Exchange
 from proxy.engine.local import LocalAnswer, Refusal
-from proxy.engine.message import Request, decode, encode, lookup_table, overridden
 from proxy.engine.route import Route
+from proxy.message.forwarded import is_forwarding
+from proxy.message.headers import Headers, decode, encode
+from proxy.message.heads import Request
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.routing import Router
-from proxy.policy.settings import Field, Settings, Url
+from proxy.policy.settings import Settings, Url
 from proxy.policy.targets import match_path
-from proxy.wire import fields as rules
 
 HEAD_TIMEOUT = 60.0
-LONGEST_LENGTH = 18  # digits; aiohttp takes a length of 2**64 - 1 to mean that there is no body
 
-_NOTABLE = rules.HOP_BY_HOP | rules.FRAMING | {b"retry-proxy-retries", b"retry-proxy-timeout"}
-
-
-class NotableNames(dict[bytes, bytes]):
-    """A header's name in lower case if it needs a closer look, and otherwise nothing."""
-
-    def __missing__(self, name: bytes) -> bytes:
-        lower = name.lower()
-        notable = lower in _NOTABLE or rules.is_forwarding(lower)
-        if len(self) >= 1024:
-            self.clear()
-        if len(name) <= 64:
-            self[name] = lower if notable else b""
-        return lower if notable else b""
-
-
-_notable = NotableNames()
+_HAS_WORD_FOR_US = re.compile(rb"\r\n(?:x-forwarded-|forwarded:|retry-proxy-)").search
 
 
 class Destination:
@@ -67,35 +49,21 @@ class Intake:
             screen = Screen(each.route.settings, upstreams)
             each.screen = screen if screen.needed else None
 
-    def read(self, message: RawRequestMessage, peer: str | None) -> tuple[Request, Destination]:
-        """Raises `Refused`."""
-        method, target, headers = message.method, message.path, message.headers
-        fields: list[Field] = []
-        request = Request(method, target, "", fields, headers)
-        request.peer, request.host = peer, headers.get("Host")
-        nominated = b""
-        for field in message.raw_headers:
-            name = _notable[field[0]]
-            if not name or (name == b"content-length" and len(field[1]) <= LONGEST_LENGTH):
-                fields.append(field)
-            elif name != b"connection":
-                self._on_notable(request, name, field, message)
-            elif field[1].lower() not in (b"keep-alive", b"close"):
-                nominated += b"," + field[1]
-        if nominated:
-            request.fields = rules.without_nominated(fields, nominated)
-            if len(request.fields) < len(fields):  # a key that is not passed on protects nothing
-                request.headers = lookup_table(request.fields)
-            if request.upgrade:
-                request.fields.append((b"Connection", b"Upgrade"))
+    def route(self, request: Request, sent: bytes) -> Destination:
+        """`sent` holds the fields as they came, since a route may match any. Raises `Refused`."""
+        target, headers = request.target, request.headers
+        if sent != headers.packed:
+            headers = Headers(sent)
+        if _HAS_WORD_FOR_US(sent.lower()):
+            self._heed(request)
         if target[0] == "/":
             request.path = path = match_path(target)
-            destination = self._router.find(method, path, target, headers)
+            destination = self._router.find(request.method, path, target, headers)
         else:
-            destination = self._find_by_other_form(request)
+            destination = self._find_by_other_form(request, headers)
         if destination is None:
             raise Refused(404, "No route matches this request.", "destination_not_found")
-        return request, destination
+        return destination
 
     def open(self, request: Request, destination: Destination) -> Exchange | LocalAnswer:
         if (screen := destination.screen) is not None:
@@ -106,27 +74,22 @@ class Intake:
             request.mount = (screen.prefix or "").rstrip("/")
         return destination.open(destination.route, request)
 
-    def _on_notable(
-        self, request: Request, name: bytes, field: Field, message: RawRequestMessage
-    ) -> None:
-        value = field[1]
-        if name == b"upgrade" and message.upgrade and message.version == (1, 1):
-            offers = [each for each in rules.tokens(value) if each.lower() != b"h2c"]
-            if offers:
-                request.upgrade = True
-                unchanged = len(offers) == len(rules.tokens(value))
-                request.fields.append(field if unchanged else (field[0], b", ".join(offers)))
-        elif name in rules.FRAMING:
-            if not (message.chunked and value):
-                raise Refused(400, "The request's Content-Length or Transfer-Encoding is unusable.")
-            request.fields.append(field)
-        elif name == b"retry-proxy-retries":
-            request.max_retries = asked_retries(decode(value))
-        elif name == b"retry-proxy-timeout":
-            request.timeout = asked_timeout(decode(value))
-        elif rules.is_forwarding(name) and self._trusts(request.peer):
-            request.forwarded = True
-            request.fields.append(field)
+    def _heed(self, request: Request) -> None:
+        unwanted = []
+        for name, value in request.headers.fields():
+            name = name.lower()
+            if name == b"retry-proxy-retries":
+                request.max_retries = asked_retries(decode(value))
+            elif name == b"retry-proxy-timeout":
+                request.timeout = asked_timeout(decode(value))
+            elif not is_forwarding(name):
+                continue
+            elif self._trusts(request.peer):
+                request.forwarded = True
+                continue
+            unwanted.append(name)
+        if unwanted:
+            request.headers = request.headers.without(unwanted)
 
     def _trusts(self, peer: str | None) -> bool:
         """A caller on a Unix socket has no address, and is as near as one on loopback."""
@@ -137,29 +100,28 @@ class Intake:
             self._trusted[peer] = any(address in each for each in self.settings.trusted_proxies)
         return self._trusted[peer]
 
-    def _find_by_other_form(self, request: Request) -> Destination | None:
+    def _find_by_other_form(self, request: Request, sent: Headers) -> Destination | None:
         if request.method == "CONNECT":
             raise Refused(405, "CONNECT is not supported: point the client at the proxy's URL.")
-        if request.target == "*":
+        if request.target == "*" and request.method == "OPTIONS":
             request.path = "/"
-            return self._router.find(request.method, "/", "/", request.headers)
-        return self._find_by_url(request)
+            return self._router.find(request.method, "/", "/", sent)
+        return self._find_by_url(request, sent)
 
-    def _find_by_url(self, request: Request) -> Destination | None:
+    def _find_by_url(self, request: Request, sent: Headers) -> Destination | None:
         """An absolute-form target only ever goes to the place that it names."""
         try:
             url = urlsplit(request.target)
             port = url.port
         except ValueError:
             raise Refused(400, "The target is not a valid URL.") from None
-        if url.scheme not in ("http", "https"):
-            raise Refused(400, "The target's scheme is neither http nor https.")
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise Refused(400, "The target is neither a path nor an http or https URL.")
         rest = request.target[len(f"{url.scheme}://{url.netloc}") :]
         target = rest if rest.startswith("/") else "/" + rest
         request.host = url.netloc.rpartition("@")[2]
-        request.fields = overridden(request.fields, [(b"Host", encode(request.host))])
-        request.headers = headers = CIMultiDict(request.headers)
-        headers["Host"] = request.host
+        host = [(b"Host", encode(request.host))]
+        request.headers, headers = request.headers.overridden(host), sent.overridden(host)
 
         def find(router: Router[Destination], target: str) -> Destination | None:
             request.target, request.path = target, match_path(target)

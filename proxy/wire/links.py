@@ -3,7 +3,9 @@
 import re
 from urllib.parse import unquote_to_bytes
 
-from proxy.engine.message import Request, Response, decode, encode
+from proxy.message.forwarded import host_of, scheme_of
+from proxy.message.headers import Headers, decode, encode
+from proxy.message.heads import Request, Response
 from proxy.policy.settings import Upstream
 from proxy.policy.targets import is_root
 
@@ -31,15 +33,19 @@ class LinkRewriter:
         self._secrets = set(map(_decoded, pairs))
 
     def rewrite(self, request: Request, response: Response) -> None:
-        for index, (name, value) in enumerate(response.fields):
+        if "location" not in response.headers and "link" not in response.headers:
+            return
+        fields = response.headers.fields()
+        for index, (name, value) in enumerate(fields):
             if name.lower() == b"location":
                 url = self._without_secrets(decode(value), request)
                 if not self._would_loop(url, request, response):
                     url = self._local(url, request)
-                response.fields[index] = name, encode(url)
+                fields[index] = name, encode(url)
             elif name.lower() == b"link":
                 links = _LINK_TARGET.sub(lambda each: self._link(each, request), decode(value))
-                response.fields[index] = name, encode(links)
+                fields[index] = name, encode(links)
+        response.headers = Headers.of(fields)
 
     def _link(self, part: re.Match[str], request: Request) -> str:
         if not part[1]:
@@ -91,11 +97,7 @@ class LinkRewriter:
             path = "/" + path
         if root.lastindex is None or not request.host:
             return "/." + path if path.startswith("//") else path  # or it would name a host
-        scheme, host = "http", request.host
-        if request.forwarded:
-            scheme = request.headers.get("x-forwarded-proto", scheme).partition(",")[0].strip()
-            host = request.headers.get("x-forwarded-host", host).partition(",")[0].strip()
-        return f"{scheme}://{host}{path}"
+        return f"{scheme_of(request)}://{host_of(request)}{path}"
 
 
 def _decoded(pair: str) -> bytes:

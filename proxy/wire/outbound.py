@@ -1,13 +1,17 @@
-"""The head that an upstream gets: the caller's own, with the changes that the policy asks for."""
+"""What an upstream gets: the caller's own head, with the changes that the policy asks for."""
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.message import Request, encode, lines, overridden
+from proxy.message import forwarded
+from proxy.message.headers import Headers, encode, pack
+from proxy.message.heads import Request
 from proxy.policy.settings import Field, Upstream, Url
 from proxy.policy.targets import target_at
-from proxy.wire.fields import is_forwarding
+
+# These are acted on before a body is read, so a trailer could only smuggle one past us.
+_ONLY_IN_A_HEAD = (b"authorization", b"idempotency-key", b"retry-attempt")
 
 
-class HeadWriter:
+class Outbound:
     def __init__(self, upstream: Upstream, url: Url) -> None:
         self._url = url if url.path or url.query else None
         self._own_host = encode(url.authority)
@@ -22,57 +26,68 @@ class HeadWriter:
         self._set = upstream.set_headers
         self._removed = {encode(name) for name in upstream.remove_headers}
         self._edits = bool(self._host or self._set or self._removed)
-        # A sidecar mostly has one caller, so the last one's lines are kept.
-        self._peer: str | None = None
-        self._named: str | None = None
+        # A sidecar mostly has one caller, so the last one's fields are kept.
+        self._last: tuple[str | None, ...] = ()
         self._forwarding = b""
 
-    def head(self, attempt: Attempt) -> bytes:
+    def head(self, attempt: Attempt) -> tuple[str, Headers, bytes]:
+        """The target, the fields, and some more of those, packed."""
         request = attempt.request
-        target, fields, added = request.target, request.fields, b""
+        target, headers, added = request.target, request.headers, b""
         if self._url is not None:
             target = target_at(self._url, target, request.path)
         if self._edits or request.forwarded or request.host is None:
-            fields = self._edited(request)
+            headers = Headers.of(self._edited(request))
         elif self._forwards:
-            if request.peer != self._peer or request.host != self._named:
-                self._peer, self._named = request.peer, request.host
-                self._forwarding = lines(_forwarding_fields(request))
+            if (caller := (request.peer, request.scheme, request.host)) != self._last:
+                self._last, self._forwarding = caller, pack(_forwarding_fields(request))
             added = self._forwarding
         if attempt.fields:
-            fields = overridden(fields, attempt.fields)
-        first_line = encode(f"{request.method} {target} HTTP/1.1\r\n")
-        return b"".join((first_line, lines(fields), added, b"\r\n"))
+            headers = headers.overridden(attempt.fields)
+        return target, headers, added
+
+    def trailers(self, attempt: Attempt) -> Headers:
+        """Some servers take trailers for headers, so they may not undo what is done to those."""
+        trailers = attempt.request.trailers
+        if not trailers.packed:
+            return trailers
+        ours = (name for name, _ in (*self._set, *attempt.fields))
+        claims = (x for x, _ in trailers.fields() if forwarded.is_forwarding(x.lower()))
+        return trailers.without([*_ONLY_IN_A_HEAD, *self._removed, *ours, *claims])
 
     def _edited(self, request: Request) -> list[Field]:
-        fields = request.fields
+        fields = request.headers.fields()
         if request.host is None:
             fields = [(b"Host", self._host or self._own_host), *fields]
         elif self._host:
             fields = [(name, self._host if name.lower() == b"host" else v) for name, v in fields]
         if self._forwards:
-            fields = _with_forwarding(fields, request)
+            _add_forwarding(fields, request)
         elif self._hides_caller and request.forwarded:
-            fields = [field for field in fields if not is_forwarding(field[0].lower())]
-        if self._removed:
-            fields = [field for field in fields if field[0].lower() not in self._removed]
-        return overridden(fields, self._set) if self._set else fields
+            fields = [field for field in fields if not forwarded.is_forwarding(field[0].lower())]
+        if self._removed or self._set:
+            unwanted = self._removed.union(name.lower() for name, _ in self._set)
+            fields = [*(field for field in fields if field[0].lower() not in unwanted), *self._set]
+        return fields
 
 
 def _forwarding_fields(request: Request) -> list[Field]:
-    values = {b"For": request.peer, b"Proto": "http", b"Host": request.host}
+    clients = [*forwarded.earlier_clients(request), request.peer]
+    values = {
+        b"For": ", ".join(filter(None, clients)),
+        b"Proto": forwarded.scheme_of(request),
+        b"Host": forwarded.host_of(request),
+    }
     return [(b"X-Forwarded-" + part, encode(value)) for part, value in values.items() if value]
 
 
-def _with_forwarding(fields: list[Field], request: Request) -> list[Field]:
+def _add_forwarding(fields: list[Field], request: Request) -> None:
     """A trusted proxy's list of callers is extended, and its word on the rest stands."""
-    fields = list(fields)
     present = {name.lower(): index for index, (name, _) in enumerate(fields)}
     for name, value in _forwarding_fields(request):
         index = present.get(name.lower())
         if index is None:
             fields.append((name, value))
-        elif name == b"X-Forwarded-For":
-            name, earlier = fields[index]
-            fields[index] = name, earlier + b", " + value if earlier else value
-    return fields
+        elif name == b"X-Forwarded-For" and request.peer:
+            (name, earlier), peer = fields[index], encode(request.peer)
+            fields[index] = name, earlier + b", " + peer if earlier else peer

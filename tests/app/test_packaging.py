@@ -14,7 +14,7 @@ from proxy.config import load_policy
 ROOT = Path(__file__).parents[2]
 KUBERNETES = ROOT / "deploy/kubernetes"
 POLICIES = sorted((ROOT / "deploy").rglob("policy.yaml"))
-IN_THE_IMAGE = {"RETRY_PROXY_DEFAULT_HOST": "0.0.0.0"}
+IN_THE_IMAGE = {"RETRY_PROXY_DEFAULT_HOST": "::"}
 
 
 def pod_of(file):
@@ -33,7 +33,7 @@ def test_the_sidecar_fits_its_policy(base):
     policy = load_policy(str(KUBERNETES / base / "policy.yaml"), environ=IN_THE_IMAGE)
     sidecar = pod_of("sidecar/sidecar.yaml")["initContainers"][0]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert str(policy.admin) == f"0.0.0.0:{sidecar[probe]['httpGet']['port']}"
+        assert str(policy.admin) == f"[::]:{sidecar[probe]['httpGet']['port']}"
     drain = policy.shutdown.delay + policy.shutdown.grace
     assert drain < pod_of(f"{base}/deployment.yaml")["terminationGracePeriodSeconds"]
 

@@ -1,13 +1,13 @@
 """`explain`'s worst case, beside what the real engine does with upstreams at their worst."""
 
 import pytest
-from multidict import CIMultiDict
 
 from proxy.cli.explanation import Question, explain
 from proxy.config import parse_policy
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.model import ModelEndpoint, ModelServer
+from proxy.message.headers import Headers
 from proxy.policy.durations import parse_duration
 from tests.engine.rig import HANG, Reply, Rig, virtual
 
@@ -41,7 +41,7 @@ async def test_the_worst_case_with_a_fallback_upstream_is_what_the_engine_does(
     defaults: {{fallback: {{upstream: spare}}, {keys}}}
     """
     settings = parse_policy(text.encode(), environ={})
-    shown = dict(dict(explain(settings, Question(method, "/", CIMultiDict())))["Waits and load"])
+    shown = dict(dict(explain(settings, Question(method, "/", Headers())))["Waits and load"])
     assert parse_duration(shown["worst wait"].split()[0]) == pytest.approx(wait, abs=0.02)
     assert int(shown["worst load"].split()[0]) == copies
 

@@ -10,13 +10,13 @@ from proxy.deliveries import lane
 from proxy.deliveries.dispatcher import Dispatcher
 from proxy.deliveries.file import StoreError
 from proxy.deliveries.schedule import fit_for_delivery
-from proxy.engine.body import Body
 from proxy.engine.problems import own_response
 from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.lab.clock import VirtualLoop, run_virtually
 from proxy.lab.model import ModelEndpoint, ModelServer, make_request
+from proxy.message.body import Body
 from tests.deliveries.support import cli, listed, results, settings, shown
 
 STEADY = {"backoff": {"jitter": "none"}}
@@ -76,7 +76,7 @@ class World:
 
     async def post(self, route="default", body=b"{}"):
         request = make_request("POST", f"/{route}", {"Content-Length": str(len(body))})
-        request.body = Body.of(body, self.routes[route].quotas)
+        request.body = Body.of(body, len(body), self.routes[route].quotas)
         exchange = self.dispatcher.opener(self.routes[route])(self.routes[route], request)
         response = await exchange.run()
         exchange.close()

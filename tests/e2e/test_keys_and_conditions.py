@@ -5,7 +5,7 @@ import zlib
 import brotli
 import pytest
 
-from proxy.engine.buffering import zstd
+from proxy.message.text import zstd
 from tests.support.sockets import ask, chunked_head, chunks, noise, reply
 
 KEY = {"Idempotency-Key": "k1"}

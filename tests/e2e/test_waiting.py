@@ -4,6 +4,7 @@ from email.utils import formatdate
 
 import pytest
 
+from proxy.message.pipe import Pipe
 from tests.support.sockets import (
     ask,
     chunked_head,
@@ -130,12 +131,13 @@ async def test_a_caller_that_stops_reading_is_dropped(upstream, proxy):
 
 
 async def test_waiting_for_the_caller_is_not_the_upstreams_silence(upstream, proxy, monkeypatch):
-    pauses = [0.5]
+    pauses, read = [0.5], Pipe.read
 
     async def slow_at_first(self):
         await asyncio.sleep(pauses.pop() if pauses else 0)
+        return await read(self)
 
-    monkeypatch.setattr("proxy.wire.caller.CallerConnection._drain", slow_at_first)
+    monkeypatch.setattr(Pipe, "read", slow_at_first)
     up = await upstream(reply(body=bytes(MORE_THAN_SOCKETS_HOLD)))
     service = await proxy(up, defaults={"timeout": {"idle": "300ms"}})
     caller = await opened(service.port, request())
@@ -144,7 +146,7 @@ async def test_waiting_for_the_caller_is_not_the_upstreams_silence(upstream, pro
 
 
 async def test_a_head_that_never_ends_gets_408(upstream, proxy, monkeypatch):
-    monkeypatch.setattr("proxy.wire.server.SWEEP", 0.02)
+    monkeypatch.setattr("proxy.wire.http1.server.SWEEP", 0.02)
     service = await proxy(await upstream(), defaults={"timeout": {"idle": "300ms"}})
     caller = await opened(service.port, request() + b"GET / HT")
     assert [(await caller.read()).status for _ in range(2)] == [200, 408]
@@ -210,7 +212,7 @@ async def test_draining_lets_an_upload_finish(upstream, proxy):
 async def test_draining_ends_though_a_caller_never_takes_its_last_bytes(
     upstream, proxy, monkeypatch
 ):
-    monkeypatch.setattr("proxy.wire.server.LAST_CALL", 0)
+    monkeypatch.setattr("proxy.wire.http1.server.LAST_CALL", 0)
     up = await upstream(then_close(reply(body=bytes(MORE_THAN_SOCKETS_HOLD))))
     service = await proxy(up)
     caller = await opened(service.port, b"")
@@ -218,6 +220,6 @@ async def test_draining_ends_though_a_caller_never_takes_its_last_bytes(
     connection = service.server.callers[0]
     connection.transport.set_write_buffer_limits(2 * MORE_THAN_SOCKETS_HOLD)
     caller.send(request())
-    await eventually(lambda: up.requests and connection.between_requests)
+    await eventually(lambda: up.requests and connection.wants_input)
     await asyncio.wait_for(service.stop(delay=0, grace=0.05), 10)
     assert not service.server.callers

@@ -66,7 +66,7 @@ class Call:
 
     @property
     def says(self):
-        return self.response.value("proxy-status")
+        return self.response.headers.joined("proxy-status")
 
     @property
     def attempts(self):

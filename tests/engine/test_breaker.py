@@ -92,7 +92,7 @@ async def test_past_max_wait_callers_are_answered_within_half_a_second():
     assert max(each.ended - max(each.began, 2.1) for each in calls) <= 0.5
     assert {each.record.stop for each in calls if len(each.copies) < 6} == {Stop.BREAKER}
     untried = next(each for each in calls if not each.copies)
-    assert (untried.status, untried.response.value("retry-after")) == (503, "1")
+    assert (untried.status, untried.response.headers.joined("retry-after")) == (503, "1")
     assert "error=destination_unavailable" in untried.says
     assert calls[0].response.body.isdigit()  # its own last response
 
@@ -326,7 +326,7 @@ async def test_a_held_caller_that_closes_later_has_left(closed_at, copies):
     rig = Rig(script(200))
     rig.listening[0] = lambda: now() > 2
     await rig.call(patience=0.5)
-    caller = SimpleNamespace(half_closed=True, closed_at=closed_at)
+    caller = SimpleNamespace(logins={}, half_closed=True, closed_at=closed_at)
     assert len((await rig.call("POST", caller=caller)).copies) == copies
 
 
@@ -353,7 +353,7 @@ async def test_a_broken_path_opens_only_itself_however_many_hosts_call():
 )
 @virtual
 async def test_a_sound_tenant_on_a_broken_ones_path_goes_as_a_probe(method, tenant):
-    rig = Rig(lambda x: 200 if "good" in f"{x.request.fields}{x.request.target}" else 503)
+    rig = Rig(lambda x: 200 if "good" in f"{x.request.headers.packed}{x.request.target}" else 503)
     broken = asyncio.create_task(
         rig.traffic(20, 8, lambda n: {"method": method, **tenant("bad", n)})
     )

@@ -18,7 +18,7 @@ async def test_the_bulkhead_admits_queues_in_order_and_refuses():
     calls = await together(rig, 7)
     ends = [(each.status, each.ended) for each in calls]
     assert ends == [(200, 1), (200, 1), (200, 2), (200, 2), (200, 3), (503, 0), (503, 0)]
-    assert calls[-1].response.value("retry-after") == "1"
+    assert calls[-1].response.headers.joined("retry-after") == "1"
     assert calls[-1].record.stop is Stop.OVERLOADED
 
 
@@ -64,7 +64,7 @@ async def test_a_caller_whose_turn_is_too_far_off_gets_our_429_at_once():
         (200, 2),
         (429, 0),
     ]
-    assert calls[-1].response.value("retry-after") == "3"
+    assert calls[-1].response.headers.joined("retry-after") == "3"
 
 
 @virtual

@@ -217,7 +217,9 @@ async def test_a_caller_that_leaves_gets_no_more_attempts():
 
 @virtual
 async def test_a_half_closed_caller_gets_one_attempt():
-    call = await Rig(script(503, 200)).call(caller=SimpleNamespace(half_closed=True, closed_at=0))
+    call = await Rig(script(503, 200)).call(
+        caller=SimpleNamespace(logins={}, half_closed=True, closed_at=0)
+    )
     assert (call.status, call.record.stop) == (503, Stop.CALLER_LEFT)
 
 
@@ -258,5 +260,5 @@ async def test_give_up_headers_are_added_only_when_a_client_should_not_try_again
     spent = await Rig(script(failure), retry=retry).call()
     lost = await Rig(script(Fault.RESET), retry=retry).call("POST")
     untried = await Rig(script(failure), retry=retry).call("POST")
-    values = [each.response.value("x-should-retry") for each in (spent, lost, untried)]
+    values = [each.response.headers.joined("x-should-retry") for each in (spent, lost, untried)]
     assert values == ["false", "false", "true"]

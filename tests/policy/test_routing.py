@@ -4,9 +4,10 @@ from urllib.parse import parse_qsl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from multidict import CIMultiDict
 
+from proxy.message.headers import Headers
 from proxy.policy.patterns import literal_start
+from proxy.policy.regexes import Regex
 from proxy.policy.routing import Router
 from proxy.policy.settings import Match
 from proxy.policy.targets import leaves_base, match_path, strip_prefix
@@ -14,7 +15,7 @@ from proxy.policy.targets import leaves_base, match_path, strip_prefix
 
 def find(matches, target, method="GET", **headers):
     router = Router((match, position) for position, match in enumerate(matches))
-    return router.find(method, match_path(target), target, CIMultiDict(headers))
+    return router.find(method, match_path(target), target, Headers.of_text(headers))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_port_counts_only_where_the_route_names_one(host, position):
     ],
 )
 def test_a_regex_is_indexed_only_by_what_it_must_start_with(pattern, start):
-    assert literal_start(re.compile(pattern)) == start
+    assert literal_start(Regex(pattern)) == start
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def naively_matches(match, method, target, headers):
         [
             match.prefix is None or f"{path}/".startswith(match.prefix.rstrip("/") + "/"),
             match.path is None or re.fullmatch(match.path.replace("{x}", "[^/]+"), path),
-            match.regex is None or match.regex.search(path),
+            match.regex is None or re.search(match.regex.pattern, path),
             match.methods is None or method in match.methods,
             match.host in (None, host, host.partition(":")[0]),
             *(n in headers and v in ("*", headers[n]) for n, v in match.headers),
@@ -138,7 +139,7 @@ LOCATIONS = [
     {},
     *({"prefix": prefix} for prefix in ["/", "/a", "/ab", "/a/b", "/b"]),
     *({"path": path} for path in [*PATHS[:7], "/{x}", "/a/{x}", "/{x}/a", "/{x}/{x}/a"]),
-    *({"regex": re.compile(regex)} for regex in REGEXES),
+    *({"regex": Regex(regex)} for regex in REGEXES),
 ]
 CONDITIONS = [
     {},
@@ -147,9 +148,9 @@ CONDITIONS = [
     *({kind: (("k", value),)} for kind in ["headers", "query"] for value in ["*", "1"]),
 ]
 REQUESTS = [
-    ("GET", "", CIMultiDict(Host="other")),
-    ("PUT", "?k=2&k=1", CIMultiDict(Host="H", K="2")),
-    ("GET", "?k", CIMultiDict(Host="h:81", K="1")),
+    ("GET", "", Headers.of_text({"Host": "other"})),
+    ("PUT", "?k=2&k=1", Headers.of_text({"Host": "H", "K": "2"})),
+    ("GET", "?k", Headers.of_text({"Host": "h:81", "K": "1"})),
 ]
 PARTS = st.tuples(*map(st.sampled_from, (LOCATIONS, CONDITIONS, CONDITIONS)))
 

@@ -173,7 +173,7 @@ async def test_both_sides_have_keep_alive_and_no_http_timeout(plain, relay, clie
     joined = []
 
     async def note(near, far, idle, on_far_end):
-        joined.extend(each.transport.get_extra_info("socket") for each in (near, far))
+        joined.extend(each.channel.transport.get_extra_info("socket") for each in (near, far))
         assert idle is None
         await splice(near, far, idle, on_far_end)
 

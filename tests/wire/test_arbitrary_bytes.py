@@ -138,10 +138,7 @@ async def forwarded(pair, pieces):
 
 
 def settled(connection):
-    if connection.transport is None or connection.between_requests:
-        return True
-    lingers = connection.deaf and connection.last_message is None
-    return lingers or (connection._open_payload is not None and not connection.queue)
+    return connection.ending or connection.wants_input or connection.upload is not None
 
 
 @quickly

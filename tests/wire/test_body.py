@@ -6,9 +6,9 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.engine.body import Body
-from proxy.engine.quota import Quotas
-from proxy.engine.spool import Spool
+from proxy.message.body import Body
+from proxy.message.quota import Quotas
+from proxy.message.spool import Spool
 from proxy.policy.settings import Limits
 from tests.support.sockets import eventually, noise
 

@@ -30,14 +30,26 @@ async def echo_target(peer, message):
         (b"GET / HTTP/2.0\r\nHost: a\r\n\r\n", "HTTP/1.1"),
         (b"GET /\r\n\r\n", "HTTP/1.1"),
         (b"\x16\x03\x01\x02\x00\x01", "TLS"),
-        (b"BREW /hush HTTP/1.1\r\nHost: a\r\n\r\n", "method"),
+        (b"BR(W /hush HTTP/1.1\r\nHost: a\r\n\r\n", "method"),
         (b"GET hush HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
         (b"GET /?hush HTTP/1.1\r\n\r\n", "Host"),
-        (b"GET /?hush HTTP/1.1\nHost: a\n\n", "malformed"),
+        (b"GET /hush now HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
+        (b"GET * HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
+        (b"GET http:///hush HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
+        (POST + b"Cookie: hush\nContent-Length: 1\r\n\r\na", "lone LF"),
+        (POST + b"Transfer-Encoding: chunked\nCookie: hush\r\n\r\n", "lone LF"),
+        (POST + b"Cookie: hush\rContent-Length: 1\r\n\r\na", "malformed"),
         (POST + b"Host: hush\r\n\r\n", "Host"),
         (POST + b"Cookie : hush\r\n\r\n", "malformed"),
         (POST + b"Cookie: hush\x00\r\n\r\n", "malformed"),
-        (POST + b"Cookie: a\r\n hush\r\n\r\n", "malformed"),
+        (POST + b"Cookie: hush\r\n Content-Length: 1\r\n\r\na", "fold"),
+        (POST + b"Transfer-Encoding:\r\n chunked\r\n\r\n", "fold"),
+        (POST + b"Content-Length: 1\r\nContent-Length: 1\r\n\r\na", "Content-Length"),
+        (POST + b"Content-Length: +1\r\n\r\na", "Content-Length"),
+        (POST + b"Transfer-Encoding: chunked, chunked\r\n\r\n", "Transfer-Encoding"),
+        (POST + b"Transfer-Encoding: \x0bchunked\r\n\r\n", "Transfer-Encoding"),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n1;hush\na\r\n0\r\n\r\n", "body"),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n0\r\n\n", "body"),
         (POST + b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", "malformed"),
         (POST + b"Content-Length: 18446744073709551615\r\n\r\n", "Content-Length"),
         (POST + b"Content-Length: " + b"0" * 5000 + b"1\r\n\r\n", "Content-Length"),
@@ -82,7 +94,10 @@ async def test_a_trailer_never_becomes_a_header_of_the_next_request(upstream, pr
     await caller.read()
     caller.send(second * (not together))
     await caller.read()
-    assert [(x.header("x-admin"), x.trailers) for x in up.requests] == [(None, b"")] * 2
+    assert [(x.header("x-admin"), x.trailers) for x in up.requests] == [
+        (None, b"X-Admin: yes\r\n"),
+        (None, b""),
+    ]
 
 
 async def test_deeply_pipelined_requests_are_answered_in_order(upstream, proxy):
@@ -164,8 +179,8 @@ async def test_a_fault_of_ours_puts_no_error_page_inside_a_body(upstream, proxy,
         await asyncio.sleep(0.02)
         raise RuntimeError
 
-    monkeypatch.setattr("proxy.wire.download.Download.read", fails)
-    monkeypatch.setattr("proxy.wire.caller.log.exception", (logged := []).append)
+    monkeypatch.setattr("proxy.message.pipe.Pipe.read", fails)
+    monkeypatch.setattr("proxy.wire.http1.caller.log.exception", (logged := []).append)
     start = chunked_head() + b"1\r\na\r\n"
     caller = await opened((await proxy(await upstream(start))).port, request())
     assert start.startswith(await caller.rest())

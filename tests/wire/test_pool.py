@@ -124,21 +124,6 @@ async def test_a_204_that_announces_a_body_ends_its_connection(upstream, proxy):
     assert len(up.peers) == 2
 
 
-@pytest.mark.parametrize(
-    "lines",
-    [
-        b"Transfer-Encoding: chunked,",
-        b"X: a\r\n Content-Length: 9\r\nContent-Length: 0",
-        b"Content-Length : 0",
-        b"X: a\nContent-Length: 0",
-        b"Content-Length: 0\r\nTransfer-Encoding: chunked",
-    ],
-)
-async def test_a_head_that_parsers_would_read_differently_is_not_passed_on(upstream, proxy, lines):
-    service = await proxy(await upstream(b"HTTP/1.1 200 X\r\n%b\r\n\r\n0\r\n\r\n" % lines))
-    assert "error=http_protocol_error" in (await ask(service.port)).header("proxy-status")
-
-
 async def test_a_body_that_turns_out_malformed_while_it_waits_is_not_sent(upstream, proxy):
     up = await upstream("hang")
     service = await proxy(up, defaults={"bulkhead": {"max_in_flight": 1}})

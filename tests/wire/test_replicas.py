@@ -1,6 +1,7 @@
 """Names, replicas and their connections, through real sockets."""
 
 import asyncio
+import json
 import socket
 import threading
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from proxy.cli.status import _troubles
 from proxy.policy.settings import Address
 from proxy.telemetry.metrics import render
-from proxy.telemetry.status import status_of
+from proxy.telemetry.status import status_text
 from proxy.wire.net.names import addresses_of, places_of
 from tests.support.sockets import ask, eventually, opened, pool_of, reply, request
 
@@ -143,9 +144,9 @@ async def test_a_names_last_answer_outlives_a_reload(pair, proxy, hosts):
     service.apply(replace(service.settings, upstreams=(changed,)))
     await eventually(lambda: any(each.failing for each in live(service).names.values()))
     assert (await ask(service.port)).status == 200
-    assert list(_troubles(status_of(service.telemetry, False)["upstreams"][0])) == [
-        "lookups of app fail"
-    ]
+    assert list(
+        _troubles(json.loads(b"".join(status_text(service.telemetry, False)))["upstreams"][0])
+    ) == ["lookups of app fail"]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
@@ -190,11 +191,11 @@ async def test_metrics_status_and_the_log_name_the_address_left_out(pair, proxy,
         if any(map(live(service).why_left_out, live(service).replicas)):
             break
     sick = f"{ONE}:{one.port}"
-    metrics = (await render(service.telemetry)).decode()
+    metrics = b"".join(render(service.telemetry)).decode()
     labels = f'{{address="{sick}",upstream="default"}}'
     assert f"retry_upstream_left_out{labels} 1.0" in metrics
     assert f"retry_upstream_address_failures_total{labels} {len(one.requests)}.0" in metrics
-    status = status_of(service.telemetry, False)["upstreams"][0]
+    status = json.loads(b"".join(status_text(service.telemetry, False)))["upstreams"][0]
     assert list(_troubles(status)) == [f"{sick} is left out (503)"]
     said = {each.getMessage(): each.fields for each in caplog.records if hasattr(each, "fields")}
     assert said["upstream address left out"]["address"] == sick

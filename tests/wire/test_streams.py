@@ -39,7 +39,7 @@ def go_on_then(status):
     ids=["the upstream's", "ours", "across a retry"],
 )
 async def test_a_caller_that_expects_gets_one_100(upstream, proxy, monkeypatch, script):
-    monkeypatch.setattr("proxy.wire.caller.CONTINUE_AFTER", 0.02 if script == [200] else 100)
+    monkeypatch.setattr("proxy.wire.http1.caller.CONTINUE_AFTER", 0.02 if script == [200] else 100)
     up = await upstream(*script)
     caller = await opened((await proxy(up)).port, EXPECTING)
     assert (await caller.read()).head == CONTINUE
@@ -50,7 +50,7 @@ async def test_a_caller_that_expects_gets_one_100(upstream, proxy, monkeypatch, 
 
 
 async def test_a_refusal_comes_instead_of_the_100(upstream, proxy, monkeypatch):
-    monkeypatch.setattr("proxy.wire.caller.CONTINUE_AFTER", 100)
+    monkeypatch.setattr("proxy.wire.http1.caller.CONTINUE_AFTER", 100)
     caller = await opened((await proxy(await upstream(at_once(reply(401))))).port, EXPECTING)
     response = await caller.read()
     assert (response.status, response.header("connection")) == (401, "close")
@@ -151,7 +151,7 @@ async def test_an_answer_that_meets_a_closing_connection_is_dropped_quietly(
     caller.send(request())
     await eventually(lambda: len(up.requests) == 2)
     connection.data_received(reply())
-    service.server.callers[0].reset()
+    service.server.callers[0].transport.abort()
     assert await caller.rest() == b""
     assert "internal error" not in caplog.text
 
@@ -234,8 +234,11 @@ async def test_a_slow_upstream_slows_the_caller(upstream, proxy):
         b"SSH-2.0-OpenSSH\r\n",
         b"HTTP/1.1 099 Low\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab",
-        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nTransfer-Encoding: gzip\r\n\r\na",
+        b"HTTP/1.1 200 OK\r\nContent Length: 1\r\n\r\nab",
+        b"HTTP/1.1 200 OK\r\nX: \0\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: \r\n\r\n5\r\na",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked,\r\n\r\n0\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
         b"HTTP/1.1 150 Odd\r\nContent-Length: 3\r\n\r\nabc" + reply(),

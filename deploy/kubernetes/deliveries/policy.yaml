@@ -1,5 +1,5 @@
 listen: 127.0.0.1:8080  # whoever can reach this can have a webhook signed
-admin: 0.0.0.0:9901
+admin: "[::]:9901"
 upstream: https://receiver.example.com/webhooks
 
 deliveries:

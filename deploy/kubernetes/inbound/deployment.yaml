@@ -24,7 +24,7 @@ spec:
       containers:
         - name: app  # a flaky stand-in; put your own here
           image: retry-proxy:0.1.0
-          args: [demo, --upstream-only, "0.0.0.0:8000"]
+          args: [demo, --upstream-only, "[::]:8000"]
           startupProbe:
             tcpSocket: {port: 8000}
             periodSeconds: 1

@@ -1,5 +1,5 @@
-listen: 0.0.0.0:8080
-admin: 0.0.0.0:9901  # the kubelet probes the pod's address
+listen: "[::]:8080"
+admin: "[::]:9901"  # the kubelet probes the pod's address
 upstream: http://127.0.0.1:8000
 
 # Behind an ingress, list its addresses, so that the app still learns who the client is.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from proxy.engine.quota import Quota
+from proxy.message.quota import Quota
 from proxy.policy.breaker.visit import Visit
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Stop

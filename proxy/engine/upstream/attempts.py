@@ -9,13 +9,13 @@ from typing import cast
 from proxy.engine.attempt import Attempt
 from proxy.engine.gate.slots import Slots
 from proxy.engine.lag import Timer
-from proxy.engine.login import Login, logs_in
-from proxy.engine.message import Request
 from proxy.engine.upstream.addresses import Addresses, ResolverFor
 from proxy.engine.upstream.checks import keep_checking
 from proxy.engine.upstream.connections import Connections, Link
 from proxy.engine.upstream.probes import PROBE_TIMEOUT, pause
 from proxy.engine.upstream.replica import Place, Replica
+from proxy.message.heads import Request
+from proxy.message.login import Login, logs_in
 from proxy.policy import settings
 from proxy.policy.outcome import Fault
 
@@ -67,7 +67,7 @@ class Upstream(Addresses[Connections]):
             attempt.fail(Fault.DNS)
 
     def login_for(self, request: Request) -> Login | None:
-        logins = {} if request.logins is None else request.logins
+        logins = {} if request.caller is None else request.caller.logins
         if self.name not in logins and logs_in(request.headers):
             logins[self.name] = Login()
         return logins.get(self.name)

@@ -3,15 +3,15 @@
 import asyncio
 from random import Random
 
-from multidict import CIMultiDict
-
-from proxy.engine.attempt import Attempt
-from proxy.engine.buffering import PROMPTLY, finish
-from proxy.engine.message import Request
-from proxy.engine.stream import Broken
+from proxy.engine.attempt import Attempt, any_end
+from proxy.engine.buffering import PROMPTLY, SMALL, finish
 from proxy.engine.upstream.addresses import Addresses
 from proxy.engine.upstream.connections import Connections, Link
 from proxy.engine.upstream.replica import Replica
+from proxy.message.headers import Headers
+from proxy.message.heads import Request
+from proxy.message.quota import Quota
+from proxy.message.stream import Broken
 from proxy.policy.settings import HealthCheck, Timeout
 
 # For the connect, and again for the answer. A short `every` must not make a slow answer a failure.
@@ -40,13 +40,13 @@ async def keep_checking(
 
 async def _failure_of(check: HealthCheck, replica: Replica[Connections]) -> str | None:
     loop, fields = asyncio.get_running_loop(), [(b"User-Agent", b"retry-proxy health check")]
-    request = Request("GET", check.path, check.path.partition("?")[0], fields, CIMultiDict())
+    request = Request("GET", check.path, Headers.of(fields), None)
+    request.path = check.path.partition("?")[0]
     attempt = Attempt(loop, request, CHECK_TIMEOUT, replica, (), cautious=True)
     try:
         replica.endpoint.send(attempt)
-        await attempt.waiter
-        if attempt.response is not None:
-            await finish(attempt.response, PROMPTLY)  # so that its connection can be kept
+        await any_end([attempt])
+        await finish(attempt, PROMPTLY, Quota(SMALL))  # so that its connection can be kept
     except Broken as broken:
         attempt.broke_off(broken.fault)
     finally:

@@ -10,12 +10,14 @@ from proxy.engine.lag import within
 from proxy.engine.upstream.replica import Place
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Url
+from proxy.wire.net.channel import Channel
+from proxy.wire.net.encrypted import Encrypted
 from proxy.wire.net.keepalive import keep_alive
 from proxy.wire.net.proxies import ForwardProxy, NoTunnel
 from proxy.wire.net.sockets import clarified, connect_first, fault_of
-from proxy.wire.net.tls import is_certificate_error
+from proxy.wire.net.tls import is_certificate_error, is_for
 
-P = TypeVar("P", bound=asyncio.Protocol)
+P = TypeVar("P", bound=asyncio.BaseProtocol)
 
 
 class DialError(Exception):
@@ -29,14 +31,18 @@ class Dialer:
     ) -> None:
         self._place = list(place)  # the one that last connected is first
         self._context = context if url.secure else None
-        self._server_name = (server_name or url.address.host) if url.secure else None
+        # A last dot is for the resolver and an IPv6 zone for the kernel, not for the server.
+        self._server_name = (server_name or url.address.host).removesuffix(".").partition("%")[0]
         self._proxy = ForwardProxy(url.proxy, url.address) if url.proxy else None
         self._loop = asyncio.get_running_loop()
 
     async def dial(self, protocol: Callable[[], P], timeout: float | None) -> P:
         try:
             async with within(timeout):
-                transport, connection = await self._connect(protocol)
+                if self._context is None:
+                    transport, connection = await self._connect(protocol)
+                else:
+                    transport, connection = await self._connect_securely(protocol, self._context)
         except (OSError, UnicodeError) as error:
             raise DialError(_fault(error)) from None
         except NoTunnel as error:
@@ -46,29 +52,47 @@ class Dialer:
         if transport.is_closing() or info("sockname") == info("peername"):
             transport.abort()
             raise DialError(Fault.REFUSED)
-        keep_alive(transport)
+        keep_alive(info("socket"))
         return connection
 
     async def _connect(self, protocol: Callable[[], P]) -> tuple[asyncio.Transport, P]:
         loop, address = self._loop, self._place[0]
-        context, name = self._context, self._server_name
         if address.socket_path:
             return await loop.create_unix_connection(protocol, address.socket_path)
         if self._proxy is not None:
-            sock = await _tunnel_through(self._proxy)
-            return await loop.create_connection(
-                protocol, sock=sock, ssl=context, server_hostname=name
-            )
+            return await loop.create_connection(protocol, sock=await _tunnel_through(self._proxy))
         if len(self._place) == 1:
             try:
-                return await loop.create_connection(
-                    protocol, address.host, address.port, ssl=context, server_hostname=name
-                )
+                return await loop.create_connection(protocol, address.host, address.port)
             except OSError as error:
                 raise clarified(error, address) from None
         first, sock = await connect_first(self._place)
         self._place.sort(key=lambda each: each != first)
-        return await loop.create_connection(protocol, sock=sock, ssl=context, server_hostname=name)
+        return await loop.create_connection(protocol, sock=sock)
+
+    async def _connect_securely(
+        self, protocol: Callable[[], P], context: ssl.SSLContext
+    ) -> tuple[asyncio.Transport, P]:
+        name, inner = self._server_name, protocol()
+        assert isinstance(inner, Channel)
+        handshake: asyncio.Future[OSError | None] = self._loop.create_future()
+
+        def on_handshake(tls: Encrypted, error: OSError | None) -> None:
+            if error is None and not is_for(name, tls.session.getpeercert() or {}):
+                error = ssl.SSLCertVerificationError("the certificate is for another name")
+                tls.abort()
+            if not handshake.done():
+                handshake.set_result(error)
+
+        encrypted = Encrypted(inner, context, name, on_handshake)
+        await self._connect(lambda: encrypted)
+        try:
+            if error := await handshake:
+                raise error
+        except BaseException:
+            encrypted.abort()
+            raise
+        return encrypted, inner
 
 
 async def _tunnel_through(proxy: ForwardProxy) -> socket.socket:

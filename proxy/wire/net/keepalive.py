@@ -1,6 +1,5 @@
 """TCP keep-alive, so that a NAT remembers a silent connection and a dead one is noticed."""
 
-import asyncio
 import contextlib
 import socket
 
@@ -17,9 +16,8 @@ _TUNING = {
 _OPTIONS = [(getattr(socket, name), x) for name, x in _TUNING.items() if hasattr(socket, name)]
 
 
-def keep_alive(transport: asyncio.BaseTransport) -> None:
-    """Does nothing to a Unix socket, or to one that has closed."""
-    sock = transport.get_extra_info("socket")
+def keep_alive(sock: socket.socket | None) -> None:
+    """What a listening socket accepts inherits it. It does nothing to a Unix socket."""
     if sock is None or sock.family not in (socket.AF_INET, socket.AF_INET6):
         return
     with contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from proxy.policy.settings import Address
+from proxy.wire.net.keepalive import keep_alive
 
 BACKLOG = 4096  # the most that Linux allows by default
 
@@ -26,7 +27,7 @@ class Listener:
         # As bound, which matters where the port is 0.
         self.address = address if path else Address(*self._sockets[0].getsockname()[:2])
 
-    def serve(self, factory: Callable[[], asyncio.Protocol]) -> None:
+    def serve(self, factory: Callable[[], asyncio.BaseProtocol]) -> None:
         loop = asyncio.get_running_loop()
         create = loop.create_unix_server if self._path else loop.create_server
         while self._sockets:
@@ -49,12 +50,16 @@ class Listener:
 
 def _bind_port(address: Address) -> list[socket.socket]:
     """A name such as `localhost` may have an address of a family that this machine lacks."""
-    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    everywhere = address.host == "::"  # which means both families, or the one that there is
+    host = "0.0.0.0" if everywhere and not socket.has_dualstack_ipv6() else address.host
+    found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM)
     sockets, lacking = [], []
     with contextlib.ExitStack() as undo:
         for family, *_, place in dict.fromkeys(found):
             try:
-                sock = socket.create_server(place, family=family, backlog=BACKLOG)
+                sock = socket.create_server(
+                    place, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+                )
             except OSError as error:
                 if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
                     raise
@@ -62,6 +67,7 @@ def _bind_port(address: Address) -> list[socket.socket]:
             else:
                 # asyncio sets TCP_NODELAY only on sockets that name their protocol.
                 sock = socket.socket(family, sock.type, socket.IPPROTO_TCP, sock.detach())
+                keep_alive(sock)
                 sockets.append(undo.enter_context(sock))
         if not sockets:
             raise lacking[0]

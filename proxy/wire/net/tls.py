@@ -1,24 +1,35 @@
-"""TLS towards upstreams. It takes the names and certificates that curl takes, and no others.
+"""Certificates. Of an upstream, it takes the names and certificates that curl takes, and no others.
 
 OpenSSL verifies the chain. The name is matched here, as it is in curl, because OpenSSL's rules
 differ both ways: it refuses `my_api.a.test` under `*.a.test`, and it believes a common name beside
 a list of addresses.
 """
 
-import contextlib
 import os
 import ssl
 from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import Any, NoReturn, cast
+from typing import Any
 
-from proxy.policy.settings import Tls
+from proxy.policy.settings import ListenTls, Tls
 
 
-def tls_context(tls: Tls) -> ssl.SSLContext:
+def server_context(tls: ListenTls) -> ssl.SSLContext:
     """Raises OSError if a file cannot be used."""
-    context = _Context(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # `_Session` does that
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    context.set_alpn_protocols(["http/1.1"])
+    if tls.client_ca_file:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        context.load_verify_locations(tls.client_ca_file)
+    return context
+
+
+def client_context(tls: Tls) -> ssl.SSLContext:
+    """Raises OSError if a file cannot be used. Whoever connects with it must ask `is_for`."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
     # Whatever is in ca_file is trusted, though it be an intermediate or the server's own.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if tls.ca_file:
@@ -43,49 +54,7 @@ def is_certificate_error(error: BaseException | None) -> bool:
     return "CERTIFICATE" in reason or "UNKNOWN_CA" in reason
 
 
-def decrypt(session: ssl.SSLObject, data: bytes) -> bytes:
-    """For the last bytes of a connection whose transport has gone."""
-    assert isinstance(session, _Session)
-    pieces = []
-    with contextlib.suppress(ssl.SSLError):  # which is also how the end of the input shows
-        session.incoming.write(data)
-        while piece := session.read():
-            pieces.append(piece)
-    return b"".join(pieces)
-
-
-class _Session(ssl.SSLObject):
-    incoming: ssl.MemoryBIO
-
-    def do_handshake(self) -> None:
-        super().do_handshake()
-        if not (self.server_hostname and _is_for(self.server_hostname, self.getpeercert() or {})):
-            raise ssl.SSLCertVerificationError("the certificate is for another name")
-
-
-class _Context(ssl.SSLContext):
-    sslobject_class = _Session
-
-    def wrap_bio(
-        self,
-        incoming: ssl.MemoryBIO,
-        outgoing: ssl.MemoryBIO,
-        server_side: bool = False,
-        server_hostname: str | bytes | None = None,
-        session: ssl.SSLSession | None = None,
-    ) -> ssl.SSLObject:
-        # A last dot is for the resolver and an IPv6 zone for the kernel, not for the server.
-        if isinstance(server_hostname, str):
-            server_hostname = server_hostname.removesuffix(".").partition("%")[0]
-        made = super().wrap_bio(incoming, outgoing, server_side, server_hostname, session)
-        cast(_Session, made).incoming = incoming
-        return made
-
-    def wrap_socket(self, *args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError("only connections made by an event loop have their name checked")
-
-
-def _is_for(host: str, certificate: Mapping[str, Any]) -> bool:
+def is_for(host: str, certificate: Mapping[str, Any]) -> bool:
     """The last common name counts only where no names or addresses are listed."""
     listed = certificate.get("subjectAltName", ())
     names = [value for kind, value in listed if kind == "DNS"]

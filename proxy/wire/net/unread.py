@@ -5,7 +5,7 @@ import contextlib
 import os
 import select
 
-from proxy.wire.net.tls import decrypt
+from proxy.wire.net.encrypted import Encrypted
 
 MOST_SALVAGED = 64 * 1024  # a refusal is small
 
@@ -21,30 +21,12 @@ def has_news(transport: asyncio.Transport, only_a_close: bool) -> bool:
     return bool(poll.poll(0))
 
 
-class Salvage:
+def last_words(transport: asyncio.Transport) -> bytes:
     """A failed write closes a transport, though the refusal that explains it may be unread.
 
-    Under TLS the socket is gone before the protocol hears of it, so this holds a copy. That keeps
-    the connection open, so it must be closed.
+    Only from within `connection_lost`, after which the socket is gone.
     """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._session = transport.get_extra_info("ssl_object")
-        self._file = transport.get_extra_info("socket").fileno()
-        if self._session is not None:
-            try:
-                self._file = os.dup(self._file)
-            except OSError:
-                self._file, self._session = -1, None
-
-    def read(self) -> bytes:
-        """Only from within `connection_lost`."""
-        data = b""
-        with contextlib.suppress(OSError):
-            data = os.read(self._file, MOST_SALVAGED)
-        return data if self._session is None else decrypt(self._session, data)
-
-    def close(self) -> None:
-        if self._session is not None:
-            os.close(self._file)
-        self._file, self._session = -1, None
+    data, sock = b"", transport.get_extra_info("socket")
+    with contextlib.suppress(OSError):
+        data = os.read(sock.fileno(), MOST_SALVAGED) if sock is not None else b""
+    return transport.decrypt(data) if data and isinstance(transport, Encrypted) else data

@@ -3,13 +3,13 @@
 import asyncio
 from enum import StrEnum, auto
 
-from proxy.engine.quota import Quota
+from proxy.message.quota import Quota
 from proxy.policy.settings import Address, TcpService
+from proxy.wire.net.channel import reset
 from proxy.wire.net.dialling import DialError
 from proxy.wire.tcp.readiness import is_cancel_request
 from proxy.wire.tcp.side import Side
 from proxy.wire.tcp.upstream import Connected, TcpUpstream
-from proxy.wire.tunnel import reset
 
 
 class Outcome(StrEnum):

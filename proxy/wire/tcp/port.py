@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from proxy.engine.quota import Quotas
+from proxy.message.quota import Quotas
 from proxy.policy.settings import Address, Log, TcpService
-from proxy.wire.net.keepalive import keep_alive
+from proxy.wire.net.channel import close_when_flushed, reset, reset_on_close
 from proxy.wire.tcp.hold import Hold, Outcome
 from proxy.wire.tcp.side import Side
 from proxy.wire.tcp.upstream import TcpUpstream
-from proxy.wire.tunnel import close_when_flushed, reset, reset_on_close, splice
+from proxy.wire.tunnel import splice
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +34,10 @@ class TcpPort:
     def waiting(self) -> int:
         return sum(each.is_held for each in self._holds)
 
-    def __call__(self) -> asyncio.Protocol:
+    def __call__(self) -> Side:
         return _Client(self._quotas, self._accept)
 
     def _accept(self, client: Side) -> None:
-        keep_alive(client.transport)
         relay = asyncio.create_task(self._relay(client))
         self._relays.add(relay)
         relay.add_done_callback(self._relays.discard)

@@ -12,8 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from enum import StrEnum, auto
 from functools import cache
 
-from proxy.policy.settings import TcpUrl, Tls
-from proxy.wire.net.tls import tls_context
+from proxy.policy.settings import TcpUrl
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Connect = Callable[[], Awaitable[Streams]]
@@ -172,14 +171,12 @@ async def _command(streams: Streams, *words: bytes) -> bytes:
 
 
 async def _start_tls(writer: asyncio.StreamWriter, url: TcpUrl, context: ssl.SSLContext) -> None:
-    await writer.start_tls(context, server_hostname=url.address.host)
+    await writer.start_tls(context, server_hostname=url.address.host.removesuffix("."))
 
 
 @cache
 def _verified() -> ssl.SSLContext:
-    context = tls_context(Tls())
-    context.set_alpn_protocols([])
-    return context
+    return ssl.create_default_context()
 
 
 @cache

@@ -1,37 +1,33 @@
 """Either end of a relayed connection, until the tunnel takes over."""
 
 import asyncio
-from typing import cast
 
-from proxy.engine.quota import Quota
+from proxy.message.quota import Charge, Memory
 from proxy.policy.settings import KIB
+from proxy.wire.net.channel import Channel
 from proxy.wire.tunnel import Arrived
 
 # Reading is the only way to see a client leave, and what it sends before an answer is seldom more.
 MOST_EARLY = 64 * KIB
 
 
-class Side(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, memory: Quota) -> None:
+class Side(Channel):
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
         loop = asyncio.get_running_loop()
         self.early = b""
         self.broken = False
         self.ended: asyncio.Future[None] = loop.create_future()  # it will send no more
         self.closed: asyncio.Future[None] = loop.create_future()
-        self._memory = memory
+        self._charge = Charge(memory)
         self._news = asyncio.Event()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self.early += data
-        self._memory.add(len(data))
+        self._charge.resize(len(self.early))
         self._news.set()
-        if len(self.early) >= MOST_EARLY or self._memory.full:
-            self.transport.pause_reading()
+        if len(self.early) >= min(MOST_EARLY, self.memory.read_size()):
+            self.pause_reading()
 
     def eof_received(self) -> bool:
         if not self.ended.done():
@@ -41,8 +37,8 @@ class Side(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.broken = exc is not None
-        self._memory.give_back(len(self.early))
-        self._memory = Quota(0)  # its last words may still be taken
+        super().connection_lost(exc)
+        self._charge.free()
         self.eof_received()
         self.closed.set_result(None)
 
@@ -55,5 +51,5 @@ class Side(asyncio.Protocol):
 
     def hand_over(self) -> Arrived:
         early, self.early = self.early, b""
-        self._memory.give_back(len(early))
-        return Arrived(self.transport, early, self.ended.done())
+        self._charge.free()
+        return Arrived(self, early, self.ended.done())

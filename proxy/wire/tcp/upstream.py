@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from proxy.engine.quota import Quota
 from proxy.engine.upstream.addresses import Addresses
 from proxy.engine.upstream.names import Resolver
 from proxy.engine.upstream.probes import PATIENT_TIMEOUT, PROBE_TIMEOUT, pause
 from proxy.engine.upstream.replica import Replica
+from proxy.message.quota import Memory
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Address, TcpUrl, Url
 from proxy.wire.net.dialling import DialError
@@ -40,7 +40,7 @@ class _Line:
 
 class TcpUpstream(Addresses[Endpoint]):
     def __init__(
-        self, url: TcpUrl, resolver: Resolver | None, memory: Quota, random: Random
+        self, url: TcpUrl, resolver: Resolver | None, memory: Memory, random: Random
     ) -> None:
         self._line = line = _Line()
         endpoint_for = partial(Endpoint, url, lambda: line.waiting > 0)

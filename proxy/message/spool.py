@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
-
-READ_SIZE = 64 * 1024
 
 # One thread keeps each file's writes, reads and close in order, even after a cancellation.
 _disk = ThreadPoolExecutor(1, "spool")
@@ -19,7 +18,6 @@ class Spool:
         return asyncio.get_running_loop().run_in_executor(_disk, self._write, offset, data)
 
     def read(self, offset: int, size: int) -> "asyncio.Future[bytes]":
-        size = min(size, READ_SIZE)
         return asyncio.get_running_loop().run_in_executor(_disk, self._read, offset, size)
 
     def close(self) -> None:
@@ -27,7 +25,9 @@ class Spool:
 
     def _write(self, offset: int, data: bytes) -> None:
         if self._file is None:
-            self._file = tempfile.TemporaryFile(buffering=0, prefix="retry-proxy-")  # noqa: SIM115
+            # Given no folder, `tempfile` would move on to any other that it can write to.
+            folder = os.environ.get("TMPDIR") or "/tmp"
+            self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         self._file.seek(offset)
         rest = memoryview(data)
         while rest:

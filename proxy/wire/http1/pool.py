@@ -6,16 +6,17 @@ from functools import partial
 
 from proxy.engine.attempt import Attempt
 from proxy.engine.lag import lag_of
-from proxy.engine.quota import Quotas
 from proxy.engine.upstream.connections import Connections
 from proxy.engine.upstream.replica import Place
+from proxy.message.quota import Quotas
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Upstream, Url
-from proxy.wire.connection import Connection, Shared
+from proxy.wire.http1.connection import Connection, Shared
+from proxy.wire.http1.heads import HeadReader
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.dialling import Dialer, DialError
-from proxy.wire.outbound import HeadWriter
-from proxy.wire.outbox import Outbox
+from proxy.wire.outbound import Outbound
+from proxy.wire.outbox import outbox_of
 from proxy.wire.shortage import Shortage
 
 
@@ -29,9 +30,17 @@ class Pool(Connections):
         place: Place,
     ) -> None:
         super().__init__(upstream, url.nearby)
-        writer = HeadWriter(upstream, url)
-        links = LinkRewriter(upstream, writer.preserves_host) if upstream.rewrite_urls else None
-        self._shared = Shared(quotas, writer, links, Outbox(), lag_of(self.loop), Shortage(self))
+        outbound = Outbound(upstream, url)
+        links = LinkRewriter(upstream, outbound.preserves_host) if upstream.rewrite_urls else None
+        self._shared = Shared(
+            quotas,
+            HeadReader(quotas),
+            outbound,
+            links,
+            outbox_of(self.loop),
+            lag_of(self.loop),
+            Shortage(self),
+        )
         self._new_connection = partial(Connection, self, self._shared)
         self._dialer = Dialer(url, place, upstream.tls.server_name, context)
         self._dialling: set[asyncio.Task[None]] = set()

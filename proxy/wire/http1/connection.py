@@ -7,26 +7,26 @@ with nothing left over. In any other case it is closed, so no response can reach
 import asyncio
 import contextlib
 from dataclasses import dataclass
-from typing import cast
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.body import Body
 from proxy.engine.lag import Lag
-from proxy.engine.message import Response
-from proxy.engine.quota import Quotas
-from proxy.engine.stream import Broken
 from proxy.engine.upstream.connections import Connections, Link
+from proxy.message.body import Body
+from proxy.message.heads import Response
+from proxy.message.pipe import Pipe
+from proxy.message.quota import LEAST_READ, Charge, Quotas
+from proxy.message.stream import Broken
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import KIB
-from proxy.wire.download import Download
-from proxy.wire.fields import LAST_CHUNK, chunk
+from proxy.wire.http1.bodies import announcing_chunks, chunk, last_chunk
+from proxy.wire.http1.heads import HeadReader, Malformed, TooLarge
+from proxy.wire.http1.responses import ResponseReader
 from proxy.wire.links import LinkRewriter
+from proxy.wire.net.channel import Channel
 from proxy.wire.net.tls import is_certificate_error
-from proxy.wire.net.unread import Salvage, has_news
-from proxy.wire.outbound import HeadWriter
+from proxy.wire.net.unread import has_news, last_words
+from proxy.wire.outbound import Outbound
 from proxy.wire.outbox import Outbox
-from proxy.wire.responses import ResponseReader
 from proxy.wire.shortage import Shortage
 from proxy.wire.silence import Silence
 from proxy.wire.tunnel import Upgraded
@@ -34,8 +34,6 @@ from proxy.wire.tunnel import Upgraded
 # No upstream closes an idle connection this soon after a request. Past it, the socket is checked
 # just before the next write, since a proxy that has stalled has not seen the close yet.
 SURELY_OPEN = 0.25
-# A socket takes this much at once, so no later write can fail with the answer unread.
-ONE_WRITE = 8 * KIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,72 +41,58 @@ class Shared:
     """What the connections to one address share."""
 
     quotas: Quotas
-    writer: HeadWriter
+    heads: HeadReader
+    outbound: Outbound
     links: LinkRewriter | None
     outbox: Outbox
     lag: Lag
     shortage: Shortage
 
 
-class Connection(Link, asyncio.Protocol):
-    transport: asyncio.Transport
+class Connection(Link, Channel):
     _lost = False
 
     def __init__(self, pool: Connections, shared: Shared) -> None:
-        super().__init__(pool)
+        Link.__init__(self, pool)
+        Channel.__init__(self, shared.quotas.memory)
         self._loop = pool.loop
         self._shared = shared
-        self._reader = ResponseReader()
+        self._reader = ResponseReader(shared.heads)
         self._attempt: Attempt | None = None
-        self._download: Download | None = None
+        self._download: Pipe | None = None
         self._upload: asyncio.Task[None] | None = None
-        self._writable: asyncio.Future[None] | None = None  # set while writing is paused
-        self._salvage: Salvage | None = None  # set while a write may yet fail
         self._silence = Silence(self._loop, self._heard_at, self._fall_silent)
         self._sent_at = self.active_at = self._loop.time()
         self._read_late_by = 0.0  # at most, for the last response
 
     def send(self, attempt: Attempt) -> None:
-        request, data = attempt.request, self._shared.writer.head(attempt)
+        request, shared = attempt.request, self._shared
         self.uses += 1
         self._attempt = attempt
         attempt.abort, attempt.link = self.abort, self
-        attempt.mind(self._shared.lag)
-        self._reader.expect(request, self._shared.quotas.limits.header_size)
-        body = request.body
-        if body is not None and body.inline is not None:
-            data += chunk(body.inline) + LAST_CHUNK if request.chunked else body.inline
+        attempt.mind(shared.lag)
+        self._reader.expect(request)
+        target, headers, added = shared.outbound.head(attempt)
+        body, packed, inline = request.body, headers.packed, b""
+        if body is not None:
+            inline = body.inline or b""
+            if body.length is None:
+                packed = announcing_chunks(headers)
+                inline = b"" if body.inline is None else chunk(inline) + self._last_chunk(attempt)
+        if request.upgrade:
+            added += b"\r\nConnection: Upgrade"
+        first_line = f"{request.method} {target} HTTP/1.1".encode("utf-8", "surrogateescape")
+        data = b"".join((first_line, packed, added, b"\r\n\r\n", inline))
         if self.uses > 1 and (body is None or body.inline is not None):
-            self._shared.outbox.post(self, data)
-        elif not self.is_closing():
-            self.write(data)
-
-    def write(self, data: bytes) -> None:
-        """The first bytes of the request that `send` has prepared."""
-        attempt, transport, now = self._attempt, self.transport, self._loop.time()
-        if attempt is None:
-            return
-        # On a new connection, TLS may have tickets to read.
-        if now - self._sent_at > SURELY_OPEN and has_news(transport, only_a_close=self.uses == 1):
-            self.abort()
-            return
-        self._sent_at = self.active_at = now
-        self._silence.allow(attempt.timeout.idle or FOREVER, now)
-        attempt.sent = True
-        body = attempt.request.body
-        if body is not None and (body.inline is None or len(data) > ONE_WRITE):
-            self._salvage = Salvage(transport)
-        transport.write(data)
-        if body is None or body.inline is not None:
-            attempt.written()
+            shared.outbox.post(self._begin, data)
         else:
-            self._upload = asyncio.create_task(self._send_body(attempt, body))
+            self._begin(data)
 
     def abort(self) -> None:
         self._fail(Fault.RESET)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        super().connection_made(transport)
         self.is_closing = transport.is_closing
         self.pool.open.add(self)
 
@@ -120,27 +104,30 @@ class Connection(Link, asyncio.Protocol):
         self.active_at = self._loop.time()
         try:
             body = reader.feed(data)
-        except Broken as broken:
-            self._fail(broken.fault)
+        except (Malformed, TooLarge) as error:
+            self._fail(Fault.MALFORMED if isinstance(error, Malformed) else Fault.HEAD_TOO_LARGE)
             return
         response = reader.response
         if response is None:
             return
-        if self._download is None:
+        if self._download is not None:
+            self._download.feed(body, len(data))
+        else:
             response.body = body
             if self._shared.links is not None:
                 self._shared.links.rewrite(attempt.request, response)
             if reader.upgrade_tail is not None:
-                self.transport.pause_reading()
-                response.stream = Upgraded(self.transport, reader.upgrade_tail, self._hand_over)
+                self.pause_reading()
+                response.stream = Upgraded(self, reader.upgrade_tail, self._hand_over)
                 response.upload = self._upload
                 attempt.answer(response)
                 return
             if not reader.complete:
-                response.stream = self._download = Download(self.transport)
+                response.stream = self._download = Pipe(self, self.memory, len(body))
+                attempt.hold(self._download)
+            if (kept := len(response.headers.packed) + reader.complete * len(body)) >= LEAST_READ:
+                attempt.hold(Charge(self.memory, kept))
             attempt.answer(response)
-        elif body:
-            self._download.feed(body)
         if reader.complete:
             self._response_ended(response)
 
@@ -155,50 +142,66 @@ class Connection(Link, asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = True
         self.pool.open.discard(self)
-        if self._salvage is not None and (data := self._salvage.read()):
+        sent_body = self._attempt is not None and self._attempt.request.body is not None
+        if sent_body and exc is not None and (data := last_words(self.transport)):
             self.data_received(data)
         if exc is None:
             self.eof_received()
         self._learn_from_close()
         self._fail(Fault.CERTIFICATE if is_certificate_error(exc) else Fault.RESET)
         self._silence.stop()
+        super().connection_lost(exc)
         if self._shared.shortage.waiting:
             self._shared.shortage.serve_next()
 
-    def pause_writing(self) -> None:
-        self._writable = self._loop.create_future()
-
-    def resume_writing(self) -> None:
-        writable, self._writable = self._writable, None
-        if writable is not None and not writable.done():
-            writable.set_result(None)
+    def _begin(self, data: bytes) -> None:
+        """The first bytes of the request that `send` has prepared."""
+        attempt, transport, now = self._attempt, self.transport, self._loop.time()
+        if attempt is None or self.is_closing():
+            return
+        # On a new connection, TLS may have tickets to read.
+        if now - self._sent_at > SURELY_OPEN and has_news(transport, only_a_close=self.uses == 1):
+            self.abort()
+            return
+        self._sent_at = self.active_at = now
+        self._silence.allow(attempt.timeout.idle or FOREVER, now)
+        attempt.sent = True
+        self.write(data)
+        body = attempt.request.body
+        if body is None or body.inline is not None:
+            attempt.written()
+        else:
+            self._upload = asyncio.create_task(self._send_body(attempt, body))
 
     async def _send_body(self, attempt: Attempt, body: Body) -> None:
-        transport, chunked = self.transport, attempt.request.chunked
+        chunked = body.length is None
         try:
             async with contextlib.aclosing(body.chunks()) as chunks:
                 async for data in chunks:
-                    if transport.is_closing():
+                    if self.is_closing():
                         return
-                    transport.write(chunk(data) if chunked else data)
+                    self.write(chunk(data) if chunked else data)
                     del data  # or it would stay in memory beside the next one
-                    if self._writable is not None:
+                    if self.blocked:
                         attempt.blocked()
-                        await self._writable
+                        await self.drain()
                         attempt.unblocked()
                     self.active_at = self._loop.time()
         except Broken as broken:
             self._upload = None
             self._fail(broken.fault)
             return
-        if transport.is_closing():
+        if self.is_closing():
             return
         if chunked:
-            transport.write(LAST_CHUNK)
+            self.write(self._last_chunk(attempt))
         attempt.written()
         self._upload = None
         if self._reader.complete and self._reader.upgrade_tail is None:
             self._release()
+
+    def _last_chunk(self, attempt: Attempt) -> bytes:
+        return last_chunk(self._shared.outbound.trailers(attempt))
 
     def _response_ended(self, response: Response) -> None:
         if self._download is not None:
@@ -221,14 +224,11 @@ class Connection(Link, asyncio.Protocol):
         self._attempt = attempt.abort = None
         reader.forget()
         self._read_late_by = attempt.lag
-        if self._salvage is not None:
-            self._stop_salvaging()
-        unsent = attempt.request.body is not None and self.transport.get_write_buffer_size()
         login = attempt.login
         idle = self.pool.idle_limit if login is None else FOREVER
         if reader.idle_hint is not None:
             idle = min(idle, max(reader.idle_hint / 2, reader.idle_hint - 1))
-        if unsent or self._lost or not reader.reusable or not (login or self.rest(now, idle)):
+        if self.blocked or self._lost or not reader.reusable or not (login or self.rest(now, idle)):
             self.transport.close()
             return
         self._silence.allow(idle, now)
@@ -242,13 +242,12 @@ class Connection(Link, asyncio.Protocol):
         if self._attempt is not None:
             self._attempt.abort = None
             self._attempt = None
-        self._stop_salvaging()
         self._silence.stop()
 
     def _fail(self, fault: Fault) -> None:
         attempt, self._attempt = self._attempt, None
         self.pool.idle.pop(self, None)
-        self._stop_salvaging()
+        self._reader.forget()
         if not self._lost:  # asyncio could report the loss a second time
             self.transport.abort()
         if self._upload is not None:
@@ -269,11 +268,6 @@ class Connection(Link, asyncio.Protocol):
             attempt.abort = self._loop.call_soon(self.pool.send, attempt).cancel
         else:
             attempt.fail(fault)
-
-    def _stop_salvaging(self) -> None:
-        if self._salvage is not None:
-            self._salvage.close()
-            self._salvage = None
 
     def _learn_from_close(self) -> None:
         """The upstream counts from when it answered, which may be long before we read that."""

@@ -8,9 +8,9 @@ attempt takes a chunk that was not kept. What nobody has read yet is safe with t
 import asyncio
 from collections.abc import AsyncGenerator
 
-from proxy.engine.quota import Quotas
-from proxy.engine.spool import Spool
-from proxy.engine.stream import Broken, Stream
+from proxy.message.quota import Charge, Quotas
+from proxy.message.spool import Spool
+from proxy.message.stream import Broken, Stream
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import KIB
 
@@ -30,7 +30,7 @@ class Body:
 
     def __init__(self, source: Stream | None, length: int | None, quotas: Quotas) -> None:
         self._source = source  # None once it has ended
-        self._length = length
+        self.length = length  # if the head gave one
         self._quotas = quotas
         self._pieces: list[bytes] = []
         self._charged = 0
@@ -46,9 +46,9 @@ class Body:
         self._reading_ahead = False
 
     @classmethod
-    def of(cls, data: bytes, quotas: Quotas) -> "Body":
+    def of(cls, data: bytes, length: int | None, quotas: Quotas) -> "Body":
         """A body that is all here. It is counted, even past the limit, since it exists already."""
-        body = cls(None, len(data), quotas)
+        body = cls(None, length, quotas)
         body.inline = data
         body._charged = len(data)
         quotas.memory.add(len(data))
@@ -62,7 +62,7 @@ class Body:
         self._reading_ahead = False
         if not self._wanted_again:
             self._recording = False
-        elif self._length is not None and self._length > self._quotas.limits.replay_body:
+        elif self.length is not None and self.length > self._quotas.limits.replay_body:
             self._stop_recording("larger than limits.replay_body")
         index = offset = 0
         while True:
@@ -136,7 +136,7 @@ class Body:
         size = self._in_memory + self._on_disk + len(chunk)
         if size > self._quotas.limits.replay_body:
             self._stop_recording("larger than limits.replay_body")
-        elif self._keep_in_memory(LARGE_SHARE if (self._length or size) > LARGE else 1):
+        elif self._keep_in_memory(LARGE_SHARE if (self.length or size) > LARGE else 1):
             return
         elif not self._disk_fault and self._quotas.disk.take(len(chunk)):
             self._spool = self._spool or Spool()
@@ -175,10 +175,14 @@ class Body:
 
     async def _read_back(self, offset: int) -> bytes:
         assert self._spool is not None
+        memory = self._quotas.memory
+        charge = Charge(memory, min(self._on_disk - offset, memory.read_size()))
         try:
-            chunk = await self._spool.read(offset, self._on_disk - offset)
+            chunk = await self._spool.read(offset, charge.size)
         except OSError:
             chunk = b""
+        finally:
+            charge.free()
         if not chunk:
             raise Broken(Fault.EXHAUSTED)
         return chunk

@@ -7,14 +7,13 @@ header on, the caller's connection has an upstream connection of its own, which 
 import re
 from typing import Protocol
 
-from multidict import MultiMapping
+from proxy.message.headers import Headers
 
 # Nego2 is Negotiate's extension. `Proxy-Authorization` never reaches an upstream.
-_SCHEME = re.compile(r"ntlm|nego|kerberos", re.IGNORECASE)
-_INITIALS = frozenset("NnKk")  # which spares most requests the search
+_LOGIN = re.compile(rb"\r\nauthorization:[ \t]*+(?:ntlm|nego|kerberos)")
 # NTLM's first message, in base 64. Any other token answers one challenge, or is guarded against
 # replay, so a second copy would turn a 503 into a wrong password.
-_GREETING = re.compile(r"\S+ +TlRMTVNTUAAB")
+_GREETING = re.compile(rb"\S* +TlRMTVNTUAAB")
 
 
 class Kept(Protocol):
@@ -45,13 +44,10 @@ class Login:
             kept[0].abort()
 
 
-def logs_in(headers: MultiMapping[str]) -> bool:
-    for value in headers.getall("authorization", ()):
-        if value[:1] in _INITIALS and _SCHEME.match(value):
-            return True
-    return False
+def logs_in(headers: Headers) -> bool:
+    return _LOGIN.search(headers.packed.lower()) is not None
 
 
-def works_once(headers: MultiMapping[str]) -> bool:
-    values = headers.getall("authorization", ())
-    return any(_SCHEME.match(each) and not _GREETING.match(each) for each in values)
+def works_once(headers: Headers) -> bool:
+    logins = _LOGIN.finditer(headers.packed.lower())
+    return any(not _GREETING.match(headers.packed, each.end()) for each in logins)

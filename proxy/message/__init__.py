@@ -1,0 +1,1 @@
+"""Heads, bodies and trailers, in no particular version of HTTP, and the memory that they take."""

@@ -1,0 +1,72 @@
+"""Requests and responses as the engine sees them.
+
+Here and in the attempt loop, what every request reads is set in `__init__`, since Python
+reads a class's defaults three times slower. The rest are class defaults, which cost nothing to set.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from proxy.message.body import Body
+from proxy.message.headers import NO_HEADERS, Headers
+from proxy.message.login import Login
+from proxy.message.stream import Stream
+from proxy.policy.settings import Field
+
+
+class Caller(Protocol):
+    half_closed: bool  # it has shut its sending side, and may be gone
+    closed_at: float  # when it did
+    logins: dict[str, Login]  # by upstream
+
+    def send_interim(self, response: "Response") -> None: ...
+
+
+class Request:
+    scheme = "http"  # of the caller's connection
+    mount = ""  # what strip_prefix has taken off the target
+    trailers = NO_HEADERS  # once the body has ended
+
+    def __init__(self, method: str, target: str, headers: Headers, host: str | None) -> None:
+        self.method = method
+        self.target = target  # for the upstream, before any base path
+        self.path = ""  # as routes see it
+        self.headers = headers
+        self.host = host  # the name by which the caller knows us
+        self.body: Body | None = None
+        self.upgrade = False  # `headers` offer other protocols
+        self.caller: Caller | None = None
+        self.peer: str | None = None  # the caller's IP address
+        self.forwarded = False  # `headers` hold a trusted proxy's X-Forwarded-* or Forwarded
+        self.max_retries: int | None = None  # these two come from the caller, and can only tighten
+        self.timeout: float | None = None
+        # Gives fields that differ for each attempt, such as a signature, as the attempt starts.
+        self.stamp: Callable[[], Sequence[Field]] | None = None
+
+
+class Response:
+    """`body` is what has arrived. Unless `stream` is None, more is to come from there."""
+
+    trailers = NO_HEADERS  # once the body has ended
+
+    def __init__(self, status: int, reason: bytes, headers: Headers, body: bytes = b"") -> None:
+        self.status = status
+        self.reason = reason
+        self.headers = headers
+        self.body = body
+        self.stream: Stream | None = None
+        self.length: int | None = None  # of the body, if that was known from the head
+        self.upload: asyncio.Task[None] | None = None  # the upstream still wants the request
+
+    @property
+    def transfer_coded(self) -> bool:
+        """Whether the body is still in a coding such as gzip that only its hop had chosen."""
+        return "transfer-encoding" in self.headers
+
+    def add(self, *fields: Field) -> None:
+        self.headers = self.headers.plus(fields)
+
+
+def go_on() -> Response:
+    return Response(100, b"Continue", NO_HEADERS)

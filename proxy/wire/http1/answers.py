@@ -1,0 +1,65 @@
+"""Writing a response to a caller."""
+
+import asyncio
+
+from proxy.message.heads import Response
+from proxy.message.stream import Broken, Pieces
+from proxy.wire.http1.bodies import announcing_chunks, chunk, last_chunk
+from proxy.wire.net.channel import Channel, reset
+
+CLOSE = b"\r\nConnection: close"
+KEEP_ALIVE = b"\r\nConnection: keep-alive"
+
+
+def interim(response: Response) -> bytes:
+    return b"HTTP/1.1 %d %b%b\r\n\r\n" % (response.status, response.reason, response.headers.packed)
+
+
+def opening(response: Response, body: bytes, keep_alive: bool, modern: bool) -> bytes:
+    """The head, and as much of the body as is given.
+
+    A body that the upstream ends by closing goes in chunks, so that no break can pass for its end.
+    HTTP/1.0 has neither chunks nor trailers, and there `keep_alive` needs a length.
+    """
+    packed = response.headers.packed
+    if response.length is None:
+        if modern:
+            packed, body = announcing_chunks(response.headers), chunk(body)
+        else:
+            packed = response.headers.without([b"trailer"]).packed
+    if not (keep_alive and modern):
+        packed += KEEP_ALIVE if keep_alive else CLOSE
+    start = b"HTTP/1.1 %d " % response.status
+    return b"".join((start, response.reason, packed, b"\r\n\r\n", body))
+
+
+def whole(response: Response, keep_alive: bool, modern: bool) -> bytes:
+    data = opening(response, response.body, keep_alive, modern)
+    return data + last_chunk(response.trailers) if response.length is None and modern else data
+
+
+async def relay(
+    caller: Channel, response: Response, keep_alive: bool, modern: bool, idle: float | None
+) -> None:
+    """At the caller's pace. Raises `Broken`, or TimeoutError if the caller stops reading."""
+    stream, chunked = response.stream, response.length is None and modern
+    if stream is None:
+        if len(response.body) <= caller.memory.read_size():
+            caller.write(whole(response, keep_alive, modern))
+            return
+        stream, response.body = Pieces(response.body, caller.memory), b""
+    data, response.body = opening(response, response.body, keep_alive, modern), b""
+    try:
+        while data:
+            caller.write(data)
+            del data  # or it would stay for as long as the stream is silent
+            if caller.blocked:
+                async with asyncio.timeout(idle):
+                    await caller.drain()
+            data = chunk(await stream.read()) if chunked else await stream.read()
+    except (Broken, asyncio.CancelledError):
+        if response.length is None and not chunked:
+            reset(caller.transport)  # nothing else would show that the body is not whole
+        raise
+    if chunked:
+        caller.write(last_chunk(response.trailers))

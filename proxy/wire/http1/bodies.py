@@ -1,0 +1,129 @@
+"""Framing a body, in either direction: by a length, by chunks, or by the end of the connection."""
+
+import re
+from operator import eq
+
+from proxy.message.headers import NO_HEADERS, Headers, encode
+from proxy.wire.http1.heads import HeadReader, Malformed, TooLarge, members
+
+# Many servers end a response's lines in LF alone. In a request a proxy before us might read that
+# as part of an extension, and so see the chunks, and the next request, in other places.
+_SIZE = rb"([0-9a-fA-F]{1,16}+)[ \t]*+(?:;[^\0\r\n]*+)?"
+_STRICT = re.compile(rb"\r\n%b\r\n" % _SIZE)
+_LENIENT = re.compile(rb"\r?\n%b\r?\n" % _SIZE)
+_UNFINISHED = re.compile(rb"\r?(?:\n(?:%b\r?)?)?" % _SIZE)
+
+SMALL_CHUNK = 512
+RUN = 8  # this many small chunks in one read, and the rest is likely to be more of them
+_SMALL_SIZES = {form % size: size for size in range(1, 4 * SMALL_CHUNK) for form in (b"%x", b"%X")}
+
+
+class Framer:
+    """This one takes all that comes, until the connection ends."""
+
+    complete = False
+    rest = b""  # what came after the body
+    trailers = NO_HEADERS
+
+    def feed(self, data: bytes) -> bytes:
+        """Gives the part of the body that was in `data`. Raises `Malformed` or `TooLarge`."""
+        return data
+
+
+class Sized(Framer):
+    def __init__(self, length: int) -> None:
+        self._left = length
+
+    def feed(self, data: bytes) -> bytes:
+        if len(data) >= self._left:
+            self.complete, self.rest, data = True, data[self._left :], data[: self._left]
+        self._left -= len(data)
+        return data
+
+
+class Chunked(Framer):
+    """This is not left to llhttp, which does not tell where a message ends, and refuses extensions
+    and trailers that every other proxy takes.
+    """
+
+    def __init__(self, reader: HeadReader, is_request: bool) -> None:
+        self._reader = reader
+        self._is_request = is_request
+        self._between = (_STRICT if is_request else _LENIENT).match
+        self._left = 0  # of the present chunk
+        self._framing = b"\r\n"  # unfinished. The first chunk has no other's end before it.
+        self._in_trailers = False
+
+    def feed(self, data: bytes) -> bytes:
+        if len(data) <= self._left:
+            self._left -= len(data)
+            return data
+        pieces, at, searched = [data[: self._left]], self._left, len(self._framing)
+        data, self._framing, self._left = self._framing + data, b"", 0
+        if not self._in_trailers:
+            at, searched = self._read_chunks(data, at, pieces), 0
+        self._framing = data[at:]
+        if self._in_trailers:
+            self._read_trailers(searched)
+        elif len(self._framing) > self._reader.quotas.limits.header_size:
+            raise TooLarge("limits.header_size")
+        elif not _UNFINISHED.fullmatch(self._framing):
+            raise Malformed("its chunks are not well formed")
+        return b"".join(pieces)
+
+    def _read_chunks(self, data: bytes, at: int, pieces: list[bytes]) -> int:
+        """From the end of a chunk's data. Gives how far it has come."""
+        between, small = self._between, 0
+        while found := between(data, at):
+            size, at = int(found[1], 16), found.end()
+            if not size:
+                self._in_trailers = True
+                return at - 1 - (data[at - 2] == ord("\r"))  # they follow a line, as in a head
+            pieces.append(data[at : at + size])
+            at += size
+            if size < SMALL_CHUNK and (small := small + 1) == RUN:
+                at += _read_small_chunks(data[at:], pieces)
+        self._left = max(0, at - len(data))
+        return at
+
+    def _read_trailers(self, searched: int) -> None:
+        if not (end := self._reader.end_of_head(self._framing, searched)):
+            return
+        lines, self.rest, self._framing = self._framing[:end], self._framing[end:], b""
+        if lines != b"\r\n\r\n":
+            if self._is_request and lines.count(b"\n") > lines.count(b"\r\n"):
+                raise Malformed("a line of its trailers ends in LF alone")
+            packed = self._reader.read_fields(lines, self._is_request)[1]
+            self.trailers = Headers(packed).without([b"content-length", b"host"])
+        self.complete = True
+
+
+def _read_small_chunks(data: bytes, pieces: list[bytes]) -> int:
+    """Those with no extension and no CRLF inside, at thrice the speed. Gives the bytes taken."""
+    before, *lines = data.split(b"\r\n")
+    sizes, found = lines[0:-2:2], lines[1:-1:2]
+    fitting = [*map(eq, map(_SMALL_SIZES.get, sizes), map(len, found)), False]
+    count = 0 if before else fitting.index(False)
+    pieces += found[:count]
+    return sum(map(len, lines[: 2 * count])) + 4 * count
+
+
+def codings_within_chunks(value: bytes) -> list[bytes]:
+    """What `Transfer-Encoding` names besides `chunked`."""
+    return [each for each in members(value) if each != b"chunked"]
+
+
+def announcing_chunks(headers: Headers) -> bytes:
+    """The packed fields of a message whose body is to go in chunks."""
+    if "transfer-encoding" not in headers:
+        return headers.packed + b"\r\nTransfer-Encoding: chunked"
+    codings = codings_within_chunks(encode(headers.joined("transfer-encoding")))
+    return headers.overridden([(b"Transfer-Encoding", b", ".join([*codings, b"chunked"]))]).packed
+
+
+def chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+
+
+def last_chunk(trailers: Headers) -> bytes:
+    return b"0%b\r\n\r\n" % trailers.packed

@@ -1,0 +1,267 @@
+"""A caller's connection: one request after another.
+
+A request that gets a whole answer at its first attempt takes two steps of the outbox, `next_step`
+and `_attempt_ended`. Any other is handed to a task, `_serve`.
+"""
+
+import asyncio
+import logging
+
+from proxy.engine.exchange import Exchange
+from proxy.engine.local import LocalAnswer, refusal_response
+from proxy.message.heads import Response, go_on
+from proxy.message.login import Login
+from proxy.message.quota import LEAST_READ
+from proxy.message.stream import Broken
+from proxy.policy.admission import Refused
+from proxy.policy.outcome import Fault, Stop
+from proxy.wire.http1.answers import interim, relay, whole
+from proxy.wire.http1.inbound import Inbound
+from proxy.wire.http1.port import Port
+from proxy.wire.http1.requests import RequestHead
+from proxy.wire.net.channel import FLUSH_LIMIT, close_when_flushed, reset, shut_sending
+from proxy.wire.tunnel import Upgraded
+
+log = logging.getLogger(__name__)
+
+CONTINUE_AFTER = 1.0
+LINGER = 10.0
+TOO_MANY = 503, "The proxy has as many callers connected as limits.connections allows."
+
+
+class CallerConnection(Inbound):
+    closed_at = 0.0
+    _answered = False  # the caller has its response, and only its upload is still going
+    _relaying = False  # a head has gone out, and its body is still going
+    _timer: asyncio.TimerHandle | None = None  # for the caller's 100, or the end of lingering
+
+    def __init__(self, port: Port, scheme: str) -> None:
+        super().__init__(port)
+        self.ending = False  # it takes no more requests
+        self.logins: dict[str, Login] = {}
+        self.quiet_for = 0.0  # since its last request, as the server's sweep counts it
+        self.head_pending_for = 0.0
+        self.idle: float | None = FLUSH_LIMIT  # the last route's
+        self.head: RequestHead | None = None  # the present request's
+        self._scheme = scheme
+        self._exchange: Exchange | LocalAnswer | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        name, port = transport.get_extra_info("peername"), self.port
+        self._peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
+        port.connections.add(self)
+        if len(port.connections) > port.quotas.limits.connections:
+            self.refuse(Refused(*TOO_MANY, "connection_limit_reached"))
+
+    def eof_received(self) -> bool:
+        """A half-close looks like a close. It is believed only of a caller that has said it would
+        send no more, or that has sent requests which are yet to be read.
+        """
+        if self.half_closed:
+            return True
+        head, cut_short = self.head, self.upload is not None
+        wanted = self._answered or bool(self.unread.strip(b"\r\n") and not self.wants_input)
+        wanted |= head is not None and not head.keep_alive
+        self.break_body()
+        self.half_closed, self.closed_at = wanted and not cut_short, self.port.loop.time()
+        if not self.half_closed:
+            close_when_flushed(self.transport, self.idle)
+            self._abandon()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.port.connections.discard(self)
+        self._abandon()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.head is None and not self.ending:
+            self.port.outbox.step(self.next_step)
+
+    def send_interim(self, response: Response) -> None:
+        if response.status == 100:
+            if self._timer is None:
+                return
+            self._stop_timer()
+        # An attempt that resumes a response may bring one too.
+        if self.head is not None and self.head.modern and not self._relaying:
+            self.write(interim(response))
+
+    def refuse(self, refusal: Refused) -> None:
+        """Between requests. It ends the connection."""
+        self.stop_reading()
+        self._write_whole(self._refusal(refusal))
+
+    def next_step(self) -> None:
+        if self.head is not None or self.ending or self.blocked:
+            return
+        try:
+            self.head = head = self.read_head()
+            if head is not None:
+                self._begin(head)
+            elif self.half_closed:
+                self._close()
+        except Refused as refusal:
+            if self.head is None or refusal.status != 404:
+                self.stop_reading()
+            self._write_whole(self._refusal(refusal))
+        except Exception:
+            self._crash()
+
+    def _begin(self, head: RequestHead) -> None:
+        request, intake = head.request, self.port.intake
+        self.quiet_for = self.head_pending_for = 0
+        if self.half_closed and self.upload is not None:
+            raise Refused(Fault.BAD_BODY.status, Fault.BAD_BODY.detail)
+        request.caller, request.peer, request.scheme = self, self._peer, self._scheme
+        destination = intake.route(request, head.sent)
+        head.sent, self.idle = b"", destination.route.policy.timeout.idle
+        self._exchange = exchange = intake.open(request, destination)
+        if self.upload is not None and head.expects_100:
+            self._timer = self.port.loop.call_later(CONTINUE_AFTER, self.send_interim, go_on())
+        if self._pipe is not None or not exchange.start(self._on_attempt_end):
+            self._task = self.port.loop.create_task(self._serve(exchange, head))
+
+    def _on_attempt_end(self) -> None:
+        self.port.outbox.step(self._attempt_ended)
+
+    def _attempt_ended(self) -> None:
+        exchange, head = self._exchange, self.head
+        if not isinstance(exchange, Exchange) or head is None:
+            return  # the caller has left
+        try:
+            response = exchange.answer_at_once()
+            if response is None:
+                self._task = self.port.loop.create_task(self._serve(exchange, head))
+            else:
+                self._write_whole(response)
+        except Exception:
+            self._crash()
+
+    async def _serve(self, exchange: Exchange | LocalAnswer, head: RequestHead) -> None:
+        try:
+            keep_alive, stop = await self._answer(await exchange.run(), head), None
+        except Broken:
+            keep_alive, stop = False, Stop.BROKEN_OFF
+        except TimeoutError:
+            reset(self.transport)
+            return
+        except Exception:
+            self._crash()
+            return
+        self._task = None
+        self._end_request(stop)
+        self._go_on(keep_alive)
+
+    async def _answer(self, response: Response, head: RequestHead) -> bool:
+        """Gives whether the connection can take another request."""
+        # A caller that is still waiting for its 100 will send no body.
+        unasked = self._timer is not None and self.upload is not None and not self.upload.started
+        upload = None if unasked else response.upload
+        keep_alive = self._may_keep_alive(response, despite_upload=bool(upload and self.logins))
+        self._stop_timer()
+        self._relaying = True
+        if isinstance(response.stream, Upgraded):
+            await self._tunnel(response, response.stream)
+            return False
+        if head.request.method == "HEAD":
+            response.body = b""
+        await relay(self, response, keep_alive, head.modern, self.idle)
+        if upload is not None:
+            self._answered = True
+            await asyncio.wait([upload])
+            self._answered = False
+        self._relaying = False
+        return keep_alive and self.upload is None and not self.deaf
+
+    async def _tunnel(self, response: Response, upgraded: Upgraded) -> None:
+        self.write(interim(response))
+        async with asyncio.timeout(self.idle):
+            await self.drain()
+        if response.upload is not None:
+            await asyncio.wait([response.upload])
+        try:
+            await upgraded.splice(self, self.take_unread(), self.half_closed, self.idle)
+        finally:
+            close_when_flushed(self.transport, self.idle)
+
+    def _may_keep_alive(self, response: Response, despite_upload: bool = False) -> bool:
+        """A login needs its connection, so there the rest of an upload is waited for."""
+        head = self.head
+        if head is None or not head.keep_alive or self.port.draining or self.deaf:
+            return False
+        ends_by_closing = response.length is None and not head.modern
+        return (self.upload is None or despite_upload) and not ends_by_closing
+
+    def _refusal(self, refusal: Refused) -> Response:
+        self.port.on_refusal(refusal.status, refusal.detail)
+        return refusal_response(refusal, self.port.intake.names_itself)
+
+    def _write_whole(self, response: Response) -> None:
+        head, keep_alive = self.head, self._may_keep_alive(response)
+        if head is not None and head.request.method == "HEAD":
+            response.body = b""
+        data = whole(response, keep_alive, head is None or head.modern)
+        self._end_request(None)
+        if keep_alive and len(data) < LEAST_READ:
+            self.port.outbox.post(self.write, data)
+        else:
+            self.write(data)  # at once, since the outbox's memory is not counted
+        self._go_on(keep_alive)
+
+    def _go_on(self, keep_alive: bool) -> None:
+        if not keep_alive:
+            self._close()
+        elif self.unread or self.half_closed:
+            self.port.outbox.step(self.next_step)
+        else:
+            self.wants_input = True
+
+    def _end_request(self, stop: Stop | None) -> None:
+        head, exchange = self.head, self._exchange
+        self.head = self._exchange = self._task = None
+        if exchange is not None:
+            exchange.close(stop)
+        elif head is not None and head.request.body is not None:
+            head.request.body.close()
+        self.forget_request()
+
+    def _close(self) -> None:
+        """Closing with input unread sends a reset, which can destroy the response on its way."""
+        unread = (self.deaf or self.unread) and not self.half_closed
+        self.ending, self.wants_input = True, False
+        if not unread or self.transport.is_closing():
+            close_when_flushed(self.transport, self.idle)
+            return
+        self.stop_reading()
+        self._stop_timer()
+        shut_sending(self.transport)
+        self.resume_reading()
+        self._timer = self.port.loop.call_later(
+            LINGER, close_when_flushed, self.transport, self.idle
+        )
+
+    def _abandon(self) -> None:
+        """Frees all that the connection holds. A task must first unwind."""
+        self.ending, task = True, self._task
+        if task is not None and task.cancel():
+            task.add_done_callback(lambda _: self._abandon())
+            return
+        self._stop_timer()
+        self.stop_reading()
+        self._end_request(Stop.CALLER_LEFT)
+        while self.logins:
+            self.logins.popitem()[1].close()
+
+    def _crash(self) -> None:
+        log.exception("internal error")
+        self.ending = True
+        reset(self.transport)
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,85 @@
+"""The data port: it accepts callers, ends connections that have gone quiet, and drains."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from typing import cast
+
+from proxy.engine.local import refusal_response
+from proxy.message.quota import Quotas
+from proxy.policy.admission import Refused
+from proxy.wire.http1.answers import whole
+from proxy.wire.http1.caller import CallerConnection
+from proxy.wire.http1.inbound import NO_ROOM
+from proxy.wire.http1.port import Port
+from proxy.wire.intake import Intake
+from proxy.wire.net.channel import Channel, close_when_flushed, reset
+from proxy.wire.net.encrypted import Encrypted
+
+SWEEP = 1.0
+KEEP_ALIVE = 3600.0  # longer than callers keep theirs, so that they never race our close
+LAST_CALL = 0.5  # a request may be on its way over a connection that looks idle
+TOO_SLOW = 408, "The request's head did not arrive in time."
+NOT_TLS = 400, "This port speaks TLS, not plain HTTP: use an https:// URL."
+
+
+class Server(Port):
+    def __init__(
+        self, intake: Intake, quotas: Quotas, on_refusal: Callable[[int, str], None]
+    ) -> None:
+        super().__init__(intake, quotas, on_refusal)
+        self.tls: ssl.SSLContext | None = None  # for connections from now on
+        self._sweeper = self.loop.call_later(SWEEP, self._sweep)
+
+    def __call__(self) -> Channel:
+        if self.tls is None:
+            return CallerConnection(self, "http")
+        return Encrypted(CallerConnection(self, "https"), self.tls, None, self._on_handshake)
+
+    @property
+    def callers(self) -> list[CallerConnection]:
+        return cast(list[CallerConnection], list(self.connections))
+
+    async def drain(self, grace: float) -> None:
+        """Lets requests finish, uploads included."""
+        self.draining = True
+        self._sweeper.cancel()
+        began = self.loop.time()
+        await asyncio.sleep(0.01)  # for connections that were accepted but not yet set up
+        while self.connections and (waited := self.loop.time() - began) < grace:
+            self.large_heads.advance()
+            for caller in self.callers if waited >= LAST_CALL else ():
+                if caller.wants_input and not caller.unread:
+                    close_when_flushed(caller.transport, caller.idle)
+            await asyncio.sleep(0.02)
+        for caller in self.callers:
+            reset(caller.transport)
+        while self.connections:
+            await asyncio.sleep(0.001)
+
+    def _on_handshake(self, connection: Encrypted, error: OSError | None) -> None:
+        """A caller that only connects and leaves, as a probe does, is not worth a line."""
+        if not isinstance(error, ssl.SSLError):
+            return
+        if error.reason != "HTTP_REQUEST":
+            cause = getattr(error, "verify_message", None) or error.reason or "unknown"
+            self.on_refusal(400, f"The TLS handshake failed: {cause.lower().replace('_', ' ')}.")
+            return
+        self.on_refusal(*NOT_TLS)
+        response = refusal_response(Refused(*NOT_TLS), self.intake.names_itself)
+        connection.transport.write(whole(response, keep_alive=False, modern=True))
+
+    def _sweep(self) -> None:
+        self._sweeper = self.loop.call_later(SWEEP, self._sweep)
+        self.large_heads.advance()
+        for caller in self.callers:
+            if caller.head is not None or caller.ending:
+                continue
+            caller.quiet_for += SWEEP
+            caller.head_pending_for += SWEEP if caller.unread and caller.wants_input else 0
+            if caller.blocked and caller.quiet_for > (caller.idle or KEEP_ALIVE):
+                reset(caller.transport)
+            elif caller.head_pending_for > self.intake.head_timeout:
+                caller.refuse(Refused(*NO_ROOM) if caller.in_line else Refused(*TOO_SLOW))
+            elif caller.quiet_for > KEEP_ALIVE:
+                close_when_flushed(caller.transport, caller.idle)

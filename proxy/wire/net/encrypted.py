@@ -1,0 +1,187 @@
+"""TLS between a socket and a `Channel`, on the standard library's `SSLObject`.
+
+The event loops' own TLS reads up to 256 KiB at a time into buffers that never shrink and that no
+limit can count, and cannot shut only one side. This holds at most one unfinished record.
+"""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+from proxy.policy.settings import KIB
+from proxy.wire.net.channel import Channel
+
+RECORD = 16 * KIB  # the most that one holds. OpenSSL's buffers keep the largest size they have had.
+
+
+class Encrypted(Channel, asyncio.Transport):
+    """The protocol of the socket's transport, and the transport of the `inner` channel.
+
+    `on_handshake` is called once, with the error if there is one. Nothing that `inner` writes goes
+    out before that has returned, so it may still `abort`.
+    """
+
+    def __init__(
+        self,
+        inner: Channel,
+        context: ssl.SSLContext,
+        server_name: str | None,
+        on_handshake: Callable[["Encrypted", OSError | None], None],
+    ) -> None:
+        """With no `server_name`, it is the server."""
+        Channel.__init__(self, inner.memory)
+        self._inner: Channel | None = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.session = context.wrap_bio(
+            self._incoming, self._outgoing, server_name is None, server_name
+        )
+        self._on_handshake: Callable[[Encrypted, OSError | None], None] | None = on_handshake
+        self._backlog = b""  # written during a handshake
+        self._error: OSError | None = None
+        self._reads = self._writes = True  # until that side's close_notify
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.get_protocol().connection_made(self)
+        self._receive(b"")
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._receive(self.memory.scratch[:nbytes])
+
+    def eof_received(self) -> bool:
+        """Many peers close with no close_notify, so that counts as one."""
+        reads, self._reads = self._reads, False
+        if self._on_handshake is None and reads and not self.get_protocol().eof_received():
+            self.close()
+        return self._on_handshake is None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._on_handshake is not None:
+            self._handshake_ended(ConnectionResetError())
+        try:
+            self.get_protocol().connection_lost(self._error or exc)
+        finally:
+            self._inner = None  # it refers back to us
+
+    def pause_writing(self) -> None:
+        self.get_protocol().pause_writing()
+
+    def resume_writing(self) -> None:
+        self.get_protocol().resume_writing()
+
+    def decrypt(self, data: bytes | memoryview) -> bytes:
+        """Gives all that can be read so far. An error is left for `_receive` to act on."""
+        session, incoming, pieces = self.session, self._incoming, []
+        for at in range(0, len(data) or 1, RECORD):
+            incoming.write(data[at : at + RECORD])
+            try:
+                if self._on_handshake is not None:
+                    session.do_handshake()
+                    self._handshake_ended(None)
+                # To ask for more than there is would cost an exception for each message.
+                while self._reads and (incoming.pending or session.pending()):
+                    pieces.append(piece := session.read(RECORD))
+                    self._reads = bool(piece)
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLZeroReturnError:
+                self._reads = False
+            except OSError as error:
+                self._error = error
+            if self._error or not self._reads:
+                break
+        return b"".join(pieces)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if self._backlog or self._on_handshake is not None:
+            self._hold_back(data)
+            return
+        records, rest = [], memoryview(data)
+        try:
+            while rest:
+                rest = rest[self.session.write(rest[:RECORD]) :]
+                records.append(self._outgoing.read())
+        except ssl.SSLWantReadError:  # the peer is renegotiating
+            records.append(self._outgoing.read())
+            self._hold_back(rest)
+        except ssl.SSLError as error:
+            self._error = error
+            self.abort()
+        self._send(b"".join(records))
+
+    def write_eof(self) -> None:
+        """It is only for a peer that is about to be closed, as TLS 1.2 takes it for the end."""
+        if self._writes and self._on_handshake is None:
+            self._writes = False
+            with contextlib.suppress(ssl.SSLError):  # it would like to read the peer's too
+                self.session.unwrap()
+            self._send(self._outgoing.read())
+
+    def can_write_eof(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.write_eof()
+        self.transport.close()
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    def is_closing(self) -> bool:
+        return self.transport.is_closing()
+
+    def is_reading(self) -> bool:
+        return self.transport.is_reading()
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        if name == "ssl_object":
+            return self.session
+        return self.transport.get_extra_info(name, default)
+
+    def get_write_buffer_size(self) -> int:
+        return len(self._backlog) + self.transport.get_write_buffer_size()
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        self.transport.set_write_buffer_limits(high, low)
+
+    def get_protocol(self) -> Channel:
+        assert self._inner is not None
+        return self._inner
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        assert isinstance(protocol, Channel)
+        self._inner = protocol
+
+    def _receive(self, data: bytes | memoryview) -> None:
+        reads, plain = self._reads, self.decrypt(data)
+        if self._error is not None and self._on_handshake is not None:
+            self._handshake_ended(self._error)
+        if self._outgoing.pending:
+            self._send(self._outgoing.read())
+        if self._backlog and self._on_handshake is None and self._error is None:
+            backlog, self._backlog = self._backlog, b""
+            self.write(backlog)
+            if not self.get_write_buffer_size():
+                self.resume_writing()
+        if plain:
+            self.get_protocol().data_received(plain)
+        if self._error is not None:
+            self.abort()
+        elif reads and not self._reads and not self.get_protocol().eof_received():
+            self.close()
+
+    def _handshake_ended(self, error: OSError | None) -> None:
+        assert self._on_handshake is not None
+        on_handshake, self._on_handshake = self._on_handshake, None
+        self._writes = error is None
+        on_handshake(self, error)
+
+    def _hold_back(self, data: bytes | bytearray | memoryview) -> None:
+        self._backlog += data
+        self.pause_writing()
+
+    def _send(self, records: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(records)
