@@ -85,6 +85,8 @@ class Quotas:
 
     def apply(self, limits: Limits) -> None:
         self.limits = limits
+        # A head of up to this size is within both of its limits, since a field takes four bytes.
+        self.surely_fitting_head = min(limits.header_size, 4 * limits.header_count)
         self.waiting.limit = limits.waiting
         self.memory.resize(limits.buffer_memory)
         self.disk.limit = limits.buffer_disk

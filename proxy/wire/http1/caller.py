@@ -30,13 +30,14 @@ TOO_MANY = 503, "The proxy has as many callers connected as limits.connections a
 
 
 class CallerConnection(Inbound):
-    closed_at = 0.0
-    _answered = False  # the caller has its response, and only its upload is still going
-    _relaying = False  # a head has gone out, and its body is still going
-    _timer: asyncio.TimerHandle | None = None  # for the caller's 100, or the end of lingering
+    __slots__ = (
+        *("closed_at", "ending", "logins", "quiet_for", "head_pending_for", "idle", "head"),
+        *("_scheme", "_peer", "_exchange", "_task", "_answered", "_relaying", "_timer"),
+    )
 
     def __init__(self, port: Port, scheme: str) -> None:
         super().__init__(port)
+        self.closed_at = 0.0
         self.ending = False  # it takes no more requests
         self.logins: dict[str, Login] = {}
         self.quiet_for = 0.0  # since its last request, as the server's sweep counts it
@@ -46,6 +47,9 @@ class CallerConnection(Inbound):
         self._scheme = scheme
         self._exchange: Exchange | LocalAnswer | None = None
         self._task: asyncio.Task[None] | None = None
+        self._answered = False  # the caller has its response, and only its upload is still going
+        self._relaying = False  # a head has gone out, and its body is still going
+        self._timer: asyncio.TimerHandle | None = None  # for its 100, or the end of lingering
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -154,7 +158,10 @@ class CallerConnection(Inbound):
             return
         self._task = None
         self._end_request(stop)
-        self._go_on(keep_alive)
+        if keep_alive:
+            self._go_on()
+        else:
+            self._close()
 
     async def _answer(self, response: Response, head: RequestHead) -> bool:
         """Gives whether the connection can take another request."""
@@ -206,16 +213,22 @@ class CallerConnection(Inbound):
             response.body = b""
         data = whole(response, keep_alive, head is None or head.modern)
         self._end_request(None)
-        if keep_alive and len(data) < LEAST_READ:
-            self.port.outbox.post(self.write, data)
+        write = self.write if keep_alive else self._write_last
+        if len(data) < LEAST_READ:
+            self.port.outbox.post(write, data)
         else:
-            self.write(data)  # at once, since the outbox's memory is not counted
-        self._go_on(keep_alive)
+            write(data)  # at once, since the outbox's memory is not counted
+        if keep_alive:
+            self._go_on()
+        else:
+            self.ending = True
 
-    def _go_on(self, keep_alive: bool) -> None:
-        if not keep_alive:
-            self._close()
-        elif self.unread or self.half_closed:
+    def _write_last(self, data: bytes) -> None:
+        self.write(data)
+        self._close()
+
+    def _go_on(self) -> None:
+        if self.unread or self.half_closed:
             self.port.outbox.step(self.next_step)
         else:
             self.wants_input = True

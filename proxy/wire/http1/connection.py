@@ -50,11 +50,10 @@ class Shared:
 
 
 class Connection(Link, Channel):
-    _lost = False
-
     def __init__(self, pool: Connections, shared: Shared) -> None:
         Link.__init__(self, pool)
         Channel.__init__(self, shared.quotas.memory)
+        self._lost = False
         self._loop = pool.loop
         self._shared = shared
         self._reader = ResponseReader(shared.heads)

@@ -2,9 +2,13 @@
 
 llhttp, through httptools, says whether the fields are clean. Those that are not are repaired if
 that is safe, and go on in the clean form. First lines are left to the two directions.
+
+The usual head is small, clean and spelt the usual way. `usual_head` reads it with one match, in
+half the time. It takes nothing that `HeadReader` would read otherwise, and a test holds it to that.
 """
 
 import re
+from collections.abc import Callable
 
 import httptools
 
@@ -14,20 +18,25 @@ from proxy.message.quota import Quotas
 LONGEST_LENGTH = 18  # digits, so that no parser's integer overflows
 REPEAT = b"\0,"  # joins the values of a repeated field; no value can hold it
 
+# Parts for `usual_head`.
+PLAIN_TEXT = rb"[\t -~\x80-\xff]*+"
+USUAL_LENGTH = rb"\r\n[Cc]ontent-[Ll]ength: ([0-9]{1,%d}+)" % LONGEST_LENGTH
+USUAL_CHUNKS = rb"(\r\n[Tt]ransfer-[Ee]ncoding: chunked)"
+
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _NOTABLE = sorted(HOP_BY_HOP | {b"content-length", b"expect", b"host"})
 _NAMES = {b"\r\n%b:" % name: name for name in _NOTABLE}
 # Looking at the first letter spares most lines a comparison with each name.
+_INITIALS = bytes({name[0] for name in _NOTABLE})
 _NOTABLE_LINE = re.compile(
-    rb"(\r\n(?=[%b])(?:%b):)([^\r]*)" % (bytes(name[0] for name in _NOTABLE), b"|".join(_NOTABLE)),
-    re.IGNORECASE,
+    rb"(\r\n(?=[%b])(?:%b):)([^\r]*)" % (_INITIALS, b"|".join(_NOTABLE)), re.I
 )
 _KEPT_THOUGH_NAMED = {b"content-length", b"host"}  # without them it would be another message
 
-_REQUEST_FIELDS = re.compile(rb"(?:\r\n%b++:[^\0\r\n]*+)*+" % TOKEN.encode())
+_REQUEST_FIELDS = re.compile(rb"(?:\r\n%b++:[^\0\r\n]*+)*" % TOKEN.encode())
 # Clients take almost any name, so it goes on, unless one might take it for a framing field.
 _ODD_NAME = rb"(?![^:]*(?i:length|coding))[!-9;-~\x80-\xff][ -9;-~\x80-\xff]*+"
-_RESPONSE_FIELDS = re.compile(rb"(?:\r\n(?:%b++|%b):[^\0\r\n]*+)*+" % (TOKEN.encode(), _ODD_NAME))
+_RESPONSE_FIELDS = re.compile(rb"(?:\r\n(?:%b++|%b):[^\0\r\n]*+)*" % (TOKEN.encode(), _ODD_NAME))
 _LONE_LF = re.compile(rb"(?<!\r)\n")
 _LONE_CR = re.compile(rb"\r(?!\n)")
 _FOLD = re.compile(rb"\r\n[ \t]++")
@@ -37,6 +46,7 @@ _FRAMING_AT_A_FOLD = re.compile(rb"\n[ \t]++%b|\n%b[^\n]*+\n[ \t]" % (_FRAMING, 
 _LENGTH = rb"(?:content-length|transfer-encoding):"
 _LENGTH_AT_AN_LF = re.compile(rb"(?<!\r)\n%b|\n%b[^\r\n]*+\n" % (_LENGTH, _LENGTH), re.I)
 
+Match = re.Match[bytes]
 Notable = dict[bytes, bytes]  # by name in lower case
 
 
@@ -46,6 +56,22 @@ class Malformed(Exception):
 
 class TooLarge(Exception):
     """Its text names the limit."""
+
+
+def usual_head(first_line: bytes, *lines: bytes) -> Callable[[bytes, int, int], Match | None]:
+    """Each of `lines` is a notable field that may come once, and has one group. The groups are
+    those of `first_line`, the packed fields, and those of `lines`.
+    """
+    number = re.compile(first_line).groups + 2
+    once = [rb"(?(%d)(?!)|%b)" % each for each in enumerate(lines, number)]
+    other = rb"\r\n(?:(?=[^%b%b])|(?!(?i:%b):))%b++:%b" % (
+        _INITIALS,
+        _INITIALS.upper(),
+        b"|".join(_NOTABLE),
+        TOKEN.encode(),
+        PLAIN_TEXT,
+    )
+    return re.compile(rb"%b((?:%b)*)\r\n\r\n" % (first_line, b"|".join([other, *once]))).match
 
 
 class HeadReader:

@@ -28,9 +28,10 @@ class Upload:
 
 
 class Inbound(Channel):
-    in_line = False  # for room for a large head
-    _large = False  # the present head has joined that line
-    _pipe: Pipe | None = None  # the present request's, even after its body has ended
+    __slots__ = (
+        *("port", "half_closed", "unread", "wants_input", "deaf", "upload", "in_line"),
+        *("_large", "_searched", "_reserved", "_head_size", "_charge", "_pipe"),
+    )
 
     def __init__(self, port: Port) -> None:
         super().__init__(port.quotas.memory)
@@ -40,6 +41,9 @@ class Inbound(Channel):
         self.wants_input = True  # it is between requests, and has no step pending
         self.deaf = False  # nothing more that the caller sends is wanted
         self.upload: Upload | None = None
+        self.in_line = False  # for room for a large head
+        self._large = False  # the present head has joined that line
+        self._pipe: Pipe | None = None  # the present request's, even after its body has ended
         self._searched = 0  # of `unread`, for the end of a head
         self._reserved = 0  # for a large head that is still arriving
         self._head_size = 0  # of the present request

@@ -2,7 +2,7 @@
 
 import re
 
-from proxy.message.headers import BLANKS, HOP_BY_HOP, TOKEN, Headers
+from proxy.message.headers import BLANKS, HOP_BY_HOP, TOKEN, Headers, decode
 from proxy.message.heads import Request
 from proxy.policy.admission import Refused
 from proxy.wire.http1 import heads
@@ -16,74 +16,76 @@ _FIRST_LINE = re.compile(rb"(%b) ++([^\0- \x7f]++) ++HTTP/1\.([0-9]) *+(?=\r?\n)
 _COULD_START = re.compile(rb"%b(?: |\Z)" % _METHOD)
 _ENDS_IN_VERSION = re.compile(rb" HTTP/1\.[0-9] *+\r?\Z")
 _CODING = re.compile(rb"%b+" % TOKEN.encode())
-_USUAL = frozenset({b"host", b"content-length", b"connection"})
+_match_usual = heads.usual_head(
+    rb"(%b) ([!-~]++) HTTP/1\.1" % _METHOD,
+    rb"\r\n[Hh]ost: ([!-~]++)",
+    heads.USUAL_LENGTH,
+    rb"(\r\n[Cc]onnection: (?:keep-alive|Keep-Alive|close))",
+)
 
 
 class RequestHead:
     """A request, and what HTTP/1 says about it beyond that."""
 
-    expects_100 = False
+    __slots__ = ("expects_100", "keep_alive", "length", "modern", "request", "sent", "size")
 
-    def __init__(self, request: Request, size: int, sent: bytes, modern: bool) -> None:
+    def __init__(self, request: Request, size: int, sent: bytes, length: int) -> None:
         self.request = request
         self.size = size
         self.sent = sent  # all its packed fields, for routes to match
-        self.modern = modern  # HTTP/1.1
-        self.keep_alive = modern
-        self.length = 0  # of its body, or `CHUNKS`
+        self.length = length  # of its body, or `CHUNKS`
+        self.modern = self.keep_alive = True  # `modern` is HTTP/1.1
+        self.expects_100 = False
 
 
 def read_request(reader: HeadReader, data: bytes, searched: int) -> RequestHead | None:
     """None if `data` does not hold the whole head yet. Raises `Refused`."""
+    if not searched and (usual := _match_usual(data, 0, reader.quotas.surely_fitting_head)):
+        method, target, sent, host, length, option = usual.groups()
+        if host is not None:
+            headers = Headers(sent if option is None else sent.replace(option, b""))
+            request = Request(method.decode(), target.decode(), headers, host.decode())
+            head = RequestHead(request, usual.end(), sent, int(length) if length else 0)
+            head.keep_alive = option is None or not option.endswith(b"close")
+            return head
     try:
-        end = reader.end_of_head(data, searched)
-        if not end and _COULD_START.match(data):
-            return None
-        if (first := _FIRST_LINE.match(data)) is None:
-            raise Refused(400, _fault_in_first_line(data))
-        sent, packed, notable = reader.read_fields(data[first.end() : end], is_request=True)
-        method, target, minor = first.groups()
-        host, modern = notable.get(b"host"), minor != b"0"
-        if host is None and modern:
-            raise Malformed("it has no Host header")
-        name = None if host is None else host.decode("utf-8", "surrogateescape")
-        if name is not None and "\0" in name:
-            raise Malformed("it has more than one Host header")
-        request = Request(
-            method.decode(), target.decode("utf-8", "surrogateescape"), Headers(packed), name
-        )
-        head = RequestHead(request, end, sent, modern)
-        if b"content-length" in notable:
-            head.length = heads.length_of(notable[b"content-length"])
-        if not _USUAL.issuperset(notable):
-            _heed_all(head, notable)
-        elif (option := notable.get(b"connection")) is not None:
-            if (option := option.lower()) in (b"keep-alive", b"close"):
-                head.keep_alive = option != b"close"
-            else:
-                _heed_all(head, notable)
+        return _read_any(reader, data, searched)
     except Malformed as fault:
         raise Refused(400, f"The request is malformed: {fault}.") from None
     except TooLarge as limit:
         if data.find(b"\n", 0, reader.quotas.limits.header_size) < 0:
             raise Refused(414, f"The request's target is larger than {limit}.") from None
         raise Refused(431, f"The request's head is larger than {limit}.") from None
-    return head
 
 
-def _heed_all(head: RequestHead, notable: Notable) -> None:
-    request, options = head.request, heads.connection_options(notable)
-    head.keep_alive = b"close" not in options and (head.modern or b"keep-alive" in options)
-    head.expects_100 = head.modern and notable.get(b"expect", b"").lower() == b"100-continue"
-    if head.modern and b"upgrade" in options:
+def _read_any(reader: HeadReader, data: bytes, searched: int) -> RequestHead | None:
+    end = reader.end_of_head(data, searched)
+    if not end and _COULD_START.match(data):
+        return None
+    if (first := _FIRST_LINE.match(data)) is None:
+        raise Refused(400, _fault_in_first_line(data))
+    sent, packed, notable = reader.read_fields(data[first.end() : end], is_request=True)
+    method, target, minor = first.groups()
+    host, modern, options = notable.get(b"host"), minor != b"0", heads.connection_options(notable)
+    if (host is None and modern) or REPEAT in (host or b""):
+        raise Malformed("it must have one Host header")
+    headers, length = Headers(packed), heads.length_of(notable.get(b"content-length", b"0"))
+    request = Request(
+        decode(method), decode(target), headers, None if host is None else decode(host)
+    )
+    # A key that is not passed on protects nothing, so no route may count on it.
+    head = RequestHead(request, end, heads.without_named(Headers(sent), options).packed, length)
+    head.modern = modern
+    head.keep_alive = b"close" not in options and (modern or b"keep-alive" in options)
+    head.expects_100 = modern and notable.get(b"expect", b"").lower() == b"100-continue"
+    if modern and b"upgrade" in options:
         _keep_offer(head, notable.get(b"upgrade", b""))
     request.headers = heads.without_named(request.headers, options)
-    # A key that is not passed on protects nothing, so no route may count on it.
-    head.sent = heads.without_named(Headers(head.sent), options).packed
     if b"transfer-encoding" in notable:
         head.length = CHUNKS
         if codings := _inner_codings(head, notable):
             request.headers = request.headers.plus([(b"Transfer-Encoding", b", ".join(codings))])
+    return head
 
 
 def _keep_offer(head: RequestHead, value: bytes) -> None:

@@ -14,7 +14,13 @@ _FIRST_LINE = re.compile(
 _START = b"HTTP/"
 _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout *= *([0-9]{1,9})", re.IGNORECASE)
 _CODING = re.compile(rb"%b*" % TOKEN.encode())
-_USUAL = frozenset({b"content-length", b"connection", b"keep-alive"})
+_match_usual = heads.usual_head(
+    rb"HTTP/1\.1 ((?!204|304)[2-9][0-9][0-9]) (%b)" % heads.PLAIN_TEXT,
+    heads.USUAL_LENGTH,
+    heads.USUAL_CHUNKS,
+    rb"(\r\n[Cc]onnection: [Kk]eep-[Aa]live)",
+    rb"(\r\n[Kk]eep-[Aa]live: %b)" % heads.PLAIN_TEXT,
+)
 _BODILESS = (204, 304)
 
 
@@ -43,7 +49,7 @@ class ResponseReader:
         while (response := self.response) is None:
             if not data:
                 return b""
-            data = self._read_head(data)
+            data = self._read_usual_head(data)
         framer = self._framer
         if framer is None:
             if len(data) == response.length:
@@ -66,8 +72,32 @@ class ResponseReader:
     def forget(self) -> None:
         self.response = self._request = None
 
-    def _read_head(self, data: bytes) -> bytes:
-        """Gives what follows the head."""
+    def _read_usual_head(self, data: bytes) -> bytes:
+        """This and `_read_any_head` give what follows the head."""
+        usual, request = (
+            _match_usual(data, 0, self._heads.quotas.surely_fitting_head),
+            self._request,
+        )
+        if usual is None or self._partial or request is None or request.method == "HEAD":
+            return self._read_any_head(data)
+        status, reason, packed, length, chunks, option, hint = usual.groups()
+        if (length is None) == (chunks is None):
+            return self._read_any_head(data)
+        if option is not None:
+            packed = packed.replace(option, b"")
+        if hint is not None:
+            packed = packed.replace(hint, b"")
+            self._take_hint(hint)
+        if chunks is not None:
+            packed, self._framer = (
+                packed.replace(chunks, b""),
+                Chunked(self._heads, is_request=False),
+            )
+        self.response = response = Response(int(status), reason, Headers(packed))
+        response.length, self.reusable = None if length is None else int(length), True
+        return data[usual.end() :]
+
+    def _read_any_head(self, data: bytes) -> bytes:
         reader, searched = self._heads, len(self._partial)
         if searched:
             data, self._partial = self._partial + data, b""
@@ -84,31 +114,19 @@ class ResponseReader:
             raise Malformed("it does not start with a status line")
         sent, packed, notable = reader.read_fields(data[first.end() : end], is_request=False)
         version, code, reason = first.groups()
-        status, request = int(code), self._request
-        assert request is not None
-        response = Response(status, reason, Headers(packed))
-        self.reusable = version == b"1.1"
-        if b"keep-alive" in notable and (x := _KEEP_ALIVE_TIMEOUT.search(notable[b"keep-alive"])):
-            self.idle_hint = int(x[1])
-        length, option = notable.get(b"content-length", b""), notable.get(b"connection")
-        if (
-            length.isdigit()
-            and (option is None or option == b"keep-alive")
-            and _USUAL.issuperset(notable)
-            and status >= 200
-            and status not in _BODILESS
-            and request.method != "HEAD"
-        ):
-            self.reusable |= option is not None
-            self.response, response.length = response, heads.length_of(length)
-        else:
-            self._heed_all(request, response, Headers(sent), notable, end)
+        self._take_hint(notable.get(b"keep-alive", b""))
+        response = Response(int(code), reason, Headers(packed))
+        self._frame(response, version == b"1.1", Headers(sent), notable)
+        if self.response is None:
+            self._spend(end)
+            if self._request is not None and self._request.caller is not None:
+                self._request.caller.send_interim(response)
         return data[end:]
 
-    def _heed_all(
-        self, request: Request, response: Response, sent: Headers, notable: Notable, size: int
-    ) -> None:
-        status, modern, options = response.status, self.reusable, heads.connection_options(notable)
+    def _frame(self, response: Response, modern: bool, sent: Headers, notable: Notable) -> None:
+        """Makes it the response, unless it is an interim one."""
+        request, status, options = self._request, response.status, heads.connection_options(notable)
+        assert request is not None
         self.reusable = b"close" not in options and (modern or b"keep-alive" in options)
         if status == 101:
             if not (request.upgrade and b"upgrade" in options and notable.get(b"upgrade")):
@@ -122,9 +140,6 @@ class ResponseReader:
         if length is not None and chunked:  # RFC 9112, section 6.3: the chunks count
             response.headers, self.reusable = response.headers.without([b"content-length"]), False
         if status < 200 and status != 101:
-            self._spend(size)
-            if request.caller is not None:
-                request.caller.send_interim(response)
             return
         self.response = response
         if status in _BODILESS or (request.method == "HEAD" and status != 101):
@@ -139,6 +154,10 @@ class ResponseReader:
             self._framer = Framer() if length is None else None
         if codings:
             response.add((b"Transfer-Encoding", b", ".join(codings)))
+
+    def _take_hint(self, keep_alive: bytes) -> None:
+        if found := _KEEP_ALIVE_TIMEOUT.search(keep_alive):
+            self.idle_hint = int(found[1])
 
     def _spend(self, size: int) -> None:
         self._spent += size

@@ -92,7 +92,7 @@ class Dialer:
         except BaseException:
             encrypted.abort()
             raise
-        return encrypted, inner
+        return inner.transport, inner
 
 
 async def _tunnel_through(proxy: ForwardProxy) -> socket.socket:

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from proxy.policy.settings import KIB
 from proxy.wire.net.channel import Channel
@@ -16,8 +16,8 @@ from proxy.wire.net.channel import Channel
 RECORD = 16 * KIB  # the most that one holds. OpenSSL's buffers keep the largest size they have had.
 
 
-class Encrypted(Channel, asyncio.Transport):
-    """The protocol of the socket's transport, and the transport of the `inner` channel.
+class Encrypted(Channel):
+    """The protocol of the socket's transport, and a transport to the `inner` channel.
 
     `on_handshake` is called once, with the error if there is one. Nothing that `inner` writes goes
     out before that has returned, so it may still `abort`.
@@ -31,7 +31,7 @@ class Encrypted(Channel, asyncio.Transport):
         on_handshake: Callable[["Encrypted", OSError | None], None],
     ) -> None:
         """With no `server_name`, it is the server."""
-        Channel.__init__(self, inner.memory)
+        super().__init__(inner.memory)
         self._inner: Channel | None = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.session = context.wrap_bio(
@@ -44,7 +44,7 @@ class Encrypted(Channel, asyncio.Transport):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self.get_protocol().connection_made(self)
+        self.get_protocol().connection_made(cast(asyncio.Transport, self))
         self._receive(b"")
 
     def buffer_updated(self, nbytes: int) -> None:

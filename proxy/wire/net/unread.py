@@ -21,7 +21,7 @@ def has_news(transport: asyncio.Transport, only_a_close: bool) -> bool:
     return bool(poll.poll(0))
 
 
-def last_words(transport: asyncio.Transport) -> bytes:
+def last_words(transport: asyncio.Transport | Encrypted) -> bytes:
     """A failed write closes a transport, though the refusal that explains it may be unread.
 
     Only from within `connection_lost`, after which the socket is gone.
