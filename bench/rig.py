@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import re
 import shutil
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from bench.contenders import OURS
 from bench.mixed import Callers, Upstream
-from bench.processes import HOST, Server, free_port, program, scratch_folder, serving
+from bench.processes import HOST, BenchError, Server, free_port, program, scratch_folder, serving
 from bench.traffic import read_body, read_head
 
 POOL_IDLE = 2
@@ -64,6 +65,26 @@ class Rig:
         """One edit in five leaves the file empty or broken."""
         self.swap_in({3: "", 8: "routes: [{"}.get(edition % 10, self.policy(edition)))
 
+    async def extend(self, upstreams: dict[str, str], *routes: dict[str, Any]) -> None:
+        """Puts these in force, before the usual routes."""
+        policy, before = json.loads(self.policy(0)), (await self.status())["policy"]["version"]
+        policy |= {"upstreams": upstreams, "routes": [*routes, *policy["routes"]]}
+        self.swap_in(json.dumps(policy))
+        while (now := (await self.status())["policy"])["version"] == before:
+            if now["error"]:
+                raise BenchError(now["error"])
+            await asyncio.sleep(0.2)
+
+    async def admin_size(self, target: str) -> int:
+        """For an answer that is too large to keep."""
+        reader, writer = await asyncio.open_connection(HOST, self._admin_port)
+        with contextlib.closing(writer):
+            writer.write(f"GET {target} HTTP/1.0\r\n\r\n".encode())
+            size = 0
+            while piece := await reader.read(1 << 20):
+                size += len(piece)
+        return size
+
     async def admin(self, target: str) -> bytes:
         reader, writer = await asyncio.open_connection(HOST, self._admin_port)
         with contextlib.closing(writer):
@@ -90,8 +111,10 @@ class Rig:
         await until(lambda: self.proxy.open_files() <= files_before + SPARE_FILES, 5 * POOL_IDLE)
         left = self.proxy.open_files() - files_before
         self.expect(left <= SPARE_FILES, f"{left} more files stay open")
+        stale = re.search(rb"\nretry_proxy_stale_bytes (\S+)", await self.admin("/metrics"))
         for name, quota in (await self.status())["limits"].items():
-            self.expect(not quota["used"], f"limits.{name} still counts {quota['used']} as used")
+            used = quota["used"] - (float(stale[1]) if stale and name == "buffer_memory" else 0)
+            self.expect(not used, f"limits.{name} still counts {used} as used")
 
 
 async def until(condition: Callable[[], object], seconds: float) -> None:

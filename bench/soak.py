@@ -13,6 +13,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import uvloop
+
 from bench.abuses import ABUSES
 from bench.processes import BenchError, raise_file_limit
 from bench.report import command_line, positive, print_table, progress
@@ -95,7 +97,7 @@ def main(arguments: list[str]) -> int:
     raise_file_limit()
     rows, failed = [], False
     for name in args.names or parts:
-        figures, wrong = asyncio.run(play(*parts[name]))
+        figures, wrong = uvloop.run(play(*parts[name]))
         progress(f"{name}: {figures}")
         for line, count in Counter(wrong).most_common(SHOWN):
             progress(f"  WRONG ({count}): {line}")

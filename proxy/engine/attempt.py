@@ -75,7 +75,8 @@ class Attempt:
         self.target = target
         self._permits = permits
         self.started_at = loop.time()
-        self.on_end: Callable[[], object] | None = None
+        self.on_end: Callable[[], object] | None = None  # called once, then or on `wake_after`
+        self._alarm: Timer | None = None
         self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
         self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
         self.login = login  # it gets the connection afterwards, in place of the pool
@@ -190,6 +191,11 @@ class Attempt:
     def judged(self, failure: Failure) -> None:
         self.failure = failure
 
+    def wake_after(self, seconds: float) -> None:
+        """Whoever waits for its end is woken then at the latest, while it goes on."""
+        if self.ended_at is None:
+            self._alarm = Timer(self._loop, seconds, self._wake)
+
     def watch(self, deadline: Deadline) -> None:
         left = deadline.at - self._loop.time()
         if left > 1e-6:
@@ -229,6 +235,12 @@ class Attempt:
         if self._deadline_timer is not None:
             self._deadline_timer.cancel()
             self._deadline_timer = None
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+        self._wake()
+
+    def _wake(self) -> None:
         on_end, self.on_end = self.on_end, None
         if on_end is not None:
             on_end()
@@ -241,12 +253,10 @@ class Attempt:
             self._timer = Timer(self._loop, self.timeout.attempt, partial(self.fail, fault))
 
 
-async def any_end(attempts: Sequence[Attempt], within: float | None = None) -> None:
-    """Waits until one of them has ended, or the time is up."""
+async def any_end(attempts: Sequence[Attempt]) -> None:
     if any(each.ended_at is not None for each in attempts):
         return
-    loop = asyncio.get_running_loop()
-    waiter: asyncio.Future[None] = loop.create_future()
+    waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def wake() -> None:
         if not waiter.done():
@@ -254,9 +264,4 @@ async def any_end(attempts: Sequence[Attempt], within: float | None = None) -> N
 
     for each in attempts:
         each.on_end = wake
-    timer = None if within is None else Timer(loop, within, wake)
-    try:
-        await waiter
-    finally:
-        if timer is not None:
-            timer.cancel()
+    await waiter

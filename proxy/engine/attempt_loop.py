@@ -5,21 +5,17 @@ all, wherever a cancellation lands.
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from proxy.engine import buffering
+from proxy.engine import buffering, hedger
 from proxy.engine.attempt import Attempt, Deadline, any_end
+from proxy.engine.failed_responses import FailedResponses
 from proxy.engine.gate.claim import Claim, Permit
-from proxy.engine.hedger import race
 from proxy.engine.route import Route
-from proxy.message.headers import NO_HEADERS
-from proxy.message.heads import Request, Response
+from proxy.message.heads import Request
 from proxy.message.login import Login, logs_in, works_once
-from proxy.message.quota import LEAST_READ, Charge
-from proxy.message.stream import Broken
 from proxy.policy.breaker.marks import marks_of
 from proxy.policy.breaker.visit import Visit
 from proxy.policy.classify import classify_fault, classify_response, ending_of
@@ -35,10 +31,8 @@ TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floo
 class AttemptLoop:
     held = 0.0  # seconds spent at the gate
     turned_away = False  # it was the gate that stopped it
-    last_response: Response | None = None  # the best that a failed attempt has left
     _resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
     _delay = 0.0
-    _kept: Charge | None = None  # for `last_response`
 
     def __init__(self, route: Route, request: Request) -> None:
         self.route = route
@@ -49,6 +43,9 @@ class AttemptLoop:
         self._login: Login | None = None
         if (request.caller is not None and request.caller.logins) or logs_in(request.headers):
             self._login = route.upstream.login_for(request)
+        self._hedging = (
+            route.hedging if route.hedging and hedger.suits(request, self._login) else None
+        )
         self._deadline: Deadline | None = None
         if (total := route.policy.timeout.total) or request.timeout:
             seconds = min(filter(None, (total, request.timeout)))
@@ -56,47 +53,42 @@ class AttemptLoop:
 
     def start(self, on_end: Callable[[], object]) -> bool:
         """Sends the first attempt, unless that takes a wait. True if `on_end` will be called."""
-        route = self.route
-        if route.hedging is not None or (permits := route.gate.try_enter()) is None:
+        if (permits := self.route.gate.try_enter()) is None:
             return False
         attempt = self._launch(permits)
         attempt.on_end = on_end
         return attempt.ended_at is None
 
     def accept_first(self) -> Attempt | None:
-        """Once that has ended, if it has a whole response that needs no look. Otherwise `run`."""
-        attempt = self.attempts[0]
+        """After `on_end`, if it has a whole response that needs no look. Otherwise `run`."""
+        route, attempt = self.route, self.attempts[0]
         response = attempt.response
-        if response is None or response.stream or response.status in self.route.suspect_statuses:
+        if response is None or response.stream or response.status in route.suspect_statuses:
             return None
         self._judge(attempt)
+        if self._hedging is not None:
+            hedger.learn(self._hedging, attempt, attempt)
         return self._accepted(attempt)
 
     async def run(self) -> Attempt | Stop:
         """Gives the attempt whose response is to be passed on, or why there is none."""
-        route, started = (
-            self.route,
-            self.attempts[0] if self.attempts and not self.eventful else None,
-        )
+        attempt = self.attempts[0] if self.attempts and not self.eventful else None  # from `start`
         while True:
-            if started is not None:
-                attempt, started = started, None
-            elif (permits := route.gate.try_enter()) is not None:
-                attempt = self._launch(permits)
-            elif isinstance(entered := await self._wait_and_launch(), Stop):
-                return self._stopped(entered)
+            if attempt is None:
+                permits = self.route.gate.try_enter()
+                sent = await self._wait_and_launch() if permits is None else self._launch(permits)
+                if isinstance(sent, Stop):
+                    return self._stopped(sent)
+                await any_end([attempt := sent])
+            if self._hedging is not None:
+                attempt = await hedger.race(attempt, self._hedging, self)
             else:
-                attempt = entered
-            if route.hedging is not None and self._may_hedge():
-                attempt = await race(attempt, route.hedging, self)
-            else:
-                if attempt.ended_at is None:
-                    await any_end([attempt])
                 await self.examine(attempt)
             if attempt.failure is None:
                 return self._accepted(attempt)
             if stop := await self._back_off(attempt, attempt.failure):
                 return self._stopped(stop)
+            attempt = None
 
     async def resume(self, broken: Attempt, fault: Fault, rest: Sequence[Field]) -> Attempt | Stop:
         """Goes on after a response has broken off, with `rest` on each further attempt."""
@@ -115,8 +107,8 @@ class AttemptLoop:
             attempt.close()
         if self._login is not None and self.request.caller is None:
             self._login.close()  # no caller's connection will
-        if self._kept is not None:
-            self._kept.free()
+        if self.eventful:
+            self.failed.free()
         if self.route.upstream.sole is None:
             self.route.upstream.note_abandoned(self.attempts)
 
@@ -128,6 +120,10 @@ class AttemptLoop:
             most = 0
         traits = Traits.of(retry, request.method, request.headers)
         return Ledger(traits, min(most, retry.max_retries))
+
+    @cached_property
+    def failed(self) -> FailedResponses:
+        return FailedResponses(self.route.quotas.memory)
 
     @cached_property
     def _visit(self) -> Visit:
@@ -167,7 +163,7 @@ class AttemptLoop:
     async def drop(self, loser: Attempt, rival: Attempt) -> None:
         if loser.hedge and loser.failure and loser.failure.unreachable and self.route.gate.breaker:
             self.ledger.unbook(rival.retry)  # the upstream has seen nothing
-        await self._set_aside(loser, 0)
+        await self.failed.set_aside(loser, 0)
 
     async def free_request_body(self) -> bool:
         """Gives whether it is whole. It has room for one reader, and an attempt may be that."""
@@ -175,9 +171,7 @@ class AttemptLoop:
             return True
         for attempt in self.attempts:
             if body.whole and attempt.abort is not None:
-                if attempt.response is self.last_response:
-                    self.last_response = None
-                await self._set_aside(attempt, buffering.PROMPTLY)
+                await self.failed.set_aside(attempt, buffering.PROMPTLY)
         return body.whole
 
     async def _wait_and_launch(self) -> Attempt | Stop:
@@ -208,8 +202,7 @@ class AttemptLoop:
         return stop
 
     def _launch(self, permits: tuple[Permit, ...], hedge: bool = False) -> Attempt:
-        route, request = self.route, self.request
-        upstream = route.upstream
+        route, request, upstream = self.route, self.request, self.route.upstream
         # Only a read is sure to be sent again: a write may be conditional, or too large to keep.
         cautious = request.method not in route.repeated_reads or request.max_retries == 0
         replica = upstream.replicas[0]  # until another is chosen
@@ -233,6 +226,8 @@ class AttemptLoop:
             replica.endpoint.send(attempt)
         if self._deadline is not None and attempt.ended_at is None:
             attempt.watch(self._deadline)
+        if self._hedging is not None and self._hedging.after is not None and not hedge:
+            attempt.wake_after(self._hedging.after)
         return attempt
 
     def _judge(self, attempt: Attempt, text: str | None = None) -> None:
@@ -289,7 +284,7 @@ class AttemptLoop:
             return self._reason_to_stop()  # any client tries each address of a name; it is no retry
         verdict = decide(route.policy, self.ledger, failure, route.budget, self._facts())
         if isinstance(verdict, Stop):
-            self.last_response = attempt.response or self.last_response
+            self.failed.take_final(attempt)
             return verdict
         if failure.unreachable and not verdict:
             verdict = min(route.upstream.pause_before_connect(self.attempts), self._time_left())
@@ -297,31 +292,12 @@ class AttemptLoop:
         self._delay = verdict
         waiting.add(1)
         try:
-            await self._set_aside(attempt, min(buffering.PROMPTLY, self._time_left() / 2))
+            await self.failed.set_aside(attempt, min(buffering.PROMPTLY, self._time_left() / 2))
             self._read_ahead()
             await asyncio.sleep(due - route.loop.time())
         finally:
             waiting.give_back(1)
         return self._reason_to_stop()
-
-    async def _set_aside(self, attempt: Attempt, patience: float) -> None:
-        """Ends a failed attempt, and keeps its response in case nothing better comes."""
-        memory = self.route.quotas.memory
-        with contextlib.suppress(Broken):
-            await buffering.finish(attempt, patience, memory)
-        attempt.close()
-        if (response := attempt.response) is None:
-            return
-        response.upload = None
-        size, unwanted = len(response.headers.packed) + len(response.body), self.last_response
-        if buffering.is_small_and_whole(response) and (size < LEAST_READ or not memory.full):
-            self._kept = self._kept or Charge(memory)
-            self._kept.resize(size)
-            self.last_response = response
-        else:
-            unwanted = response
-        if unwanted is not None and unwanted is not self.last_response:
-            unwanted.headers, unwanted.body = NO_HEADERS, b""  # its attempt is kept for the record
 
     def _accepted(self, attempt: Attempt) -> Attempt:
         budget = self.route.budget
@@ -362,11 +338,6 @@ class AttemptLoop:
         if body is not None and not body.whole:
             return Stop.BODY
         return Stop.DEADLINE if self._time_left() <= 0 else None
-
-    def _may_hedge(self) -> bool:
-        request = self.request
-        bound = request.body or request.upgrade or self._login  # to one connection
-        return request.method in ("GET", "HEAD") and not bound
 
     def _caller_left(self) -> bool:
         return self.request.caller is not None and self.request.caller.half_closed

@@ -81,7 +81,7 @@ def with_proxy_status(conclusion: Conclusion, tries: AttemptLoop) -> Response:
 
 
 def _last_real_response(tries: AttemptLoop, stop: Stop) -> Response | None:
-    ledger, response = tries.ledger, tries.last_response
+    ledger, response = tries.ledger, tries.failed.last
     if response is None or stop is Stop.REFUSED:
         return None
     last_sent = next(each for each in reversed(tries.attempts) if each.sent)

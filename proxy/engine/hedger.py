@@ -3,6 +3,8 @@
 from typing import Protocol
 
 from proxy.engine.attempt import Attempt, any_end
+from proxy.message.heads import Request
+from proxy.message.login import Login
 from proxy.policy.hedge import Hedging
 
 
@@ -17,10 +19,12 @@ class Runner(Protocol):
 
 
 async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
-    """Gives the winner, judged. A failure wins only when nothing else is running."""
+    """Once `first` has ended or is late. Gives the winner, judged.
+
+    A failure wins only when nothing else is running.
+    """
     running, lost = [first], None
     try:
-        await any_end(running, hedging.after)
         if first.ended_at is None and hedging.affordable and (hedge := runner.launch_hedge()):
             hedging.sent()
             running.append(hedge)
@@ -29,8 +33,7 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
             attempt = next(each for each in running if each.ended_at is not None)
             running.remove(attempt)
             await runner.examine(attempt)
-            good = not attempt.failure and attempt.response and attempt.response.status < 500
-            if good or not running:
+            if _is_good(attempt) or not running:
                 break
             lost = attempt
             await runner.drop(lost, running[0])
@@ -39,7 +42,20 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
             loser.close()
     if lost and lost.failure and attempt.failure:
         attempt.failure.heed(lost.failure)
-    if good and attempt.ended_at is not None:
-        took = attempt.ended_at - first.started_at - first.excused(hedging.after)
-        hedging.finished(took, attempt.hedge)
+    learn(hedging, first, attempt)
     return attempt
+
+
+def suits(request: Request, login: Login | None) -> bool:
+    bound = request.body or request.upgrade or login  # to one connection
+    return request.method in ("GET", "HEAD") and not bound
+
+
+def learn(hedging: Hedging, first: Attempt, winner: Attempt) -> None:
+    if _is_good(winner) and winner.ended_at is not None:
+        took = winner.ended_at - first.started_at - first.excused(hedging.after)
+        hedging.finished(took, winner.hedge)
+
+
+def _is_good(attempt: Attempt) -> bool:
+    return not attempt.failure and attempt.response is not None and attempt.response.status < 500

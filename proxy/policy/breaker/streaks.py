@@ -68,7 +68,7 @@ class Streaks:
         self.table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
         # The longest run of failures, the successes in a row since, and when it was noted.
         self._runs: dict[Mark, tuple[int, int, float]] = {}
-        self._failure_times = deque([0.0], SAMPLES)
+        self._failure_times, self._patience = deque([0.0], SAMPLES), slow_after(0)
         self._pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
 
     def open_for(self, visit: Visit) -> Streak | None:
@@ -100,6 +100,7 @@ class Streaks:
     def failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         """Gives the streaks that this belongs to."""
         self._failure_times.extend([] if failed.left else [failed.waited])
+        self._patience = slow_after(max(self._failure_times))
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
         marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
         streaks = [self.table.get(x) or Streak(x, self._max_wait, sent, now, sent) for x in marks]
@@ -129,7 +130,7 @@ class Streaks:
             longest = max(min(streak.length, SAMPLES), self._longest_run(streak.mark, now))
             if MIXED_FACTOR * longest > self._failures:
                 self._runs[streak.mark] = longest, 0, now
-        for mark in self._runs.keys() & marks.items():
+        for mark in self._runs.keys() & marks.items() if self._runs else ():
             longest, successes, at = self._runs.pop(mark)
             successes += answered and mark not in self.table
             if successes <= self._failures:  # or else it is simply working again
@@ -151,8 +152,7 @@ class Streaks:
 
     @property
     def next_outlasts_at(self) -> float:
-        since = next((each.written_at or each.started_at for each in self._pending), FOREVER)
-        return since + slow_after(max(self._failure_times))
+        return next((x.written_at or x.started_at for x in self._pending), FOREVER) + self._patience
 
     def expired(self, now: float) -> list[Streak]:
         ended = []

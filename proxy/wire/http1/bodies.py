@@ -1,7 +1,9 @@
 """Framing a body, in either direction: by a length, by chunks, or by the end of the connection."""
 
 import re
-from operator import eq
+from types import SimpleNamespace
+
+import httptools
 
 from proxy.message.headers import NO_HEADERS, Headers, encode
 from proxy.wire.http1.heads import HeadReader, Malformed, TooLarge, members
@@ -15,7 +17,7 @@ _UNFINISHED = re.compile(rb"\r?(?:\n(?:%b\r?)?)?" % _SIZE)
 
 SMALL_CHUNK = 512
 RUN = 8  # this many small chunks in one read, and the rest is likely to be more of them
-_SMALL_SIZES = {form % size: size for size in range(1, 4 * SMALL_CHUNK) for form in (b"%x", b"%X")}
+_CHUNKS_FOLLOW = b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n"
 
 
 class Framer:
@@ -42,8 +44,8 @@ class Sized(Framer):
 
 
 class Chunked(Framer):
-    """This is not left to llhttp, which does not tell where a message ends, and refuses extensions
-    and trailers that every other proxy takes.
+    """llhttp gets only runs of small chunks. It does not tell where a message ends, and it refuses
+    extensions and trailers that every other proxy takes.
     """
 
     def __init__(self, reader: HeadReader, is_request: bool) -> None:
@@ -82,7 +84,7 @@ class Chunked(Framer):
             pieces.append(data[at : at + size])
             at += size
             if size < SMALL_CHUNK and (small := small + 1) == RUN:
-                at += _read_small_chunks(data[at:], pieces)
+                at = _read_run(data, at, pieces)
         self._left = max(0, at - len(data))
         return at
 
@@ -98,14 +100,29 @@ class Chunked(Framer):
         self.complete = True
 
 
-def _read_small_chunks(data: bytes, pieces: list[bytes]) -> int:
-    """Those with no extension and no CRLF inside, at thrice the speed. Gives the bytes taken."""
-    before, *lines = data.split(b"\r\n")
-    sizes, found = lines[0:-2:2], lines[1:-1:2]
-    fitting = [*map(eq, map(_SMALL_SIZES.get, sizes), map(len, found)), False]
-    count = 0 if before else fitting.index(False)
-    pieces += found[:count]
-    return sum(map(len, lines[: 2 * count])) + 4 * count
+def _read_run(data: bytes, at: int, pieces: list[bytes]) -> int:
+    """All but the last of the chunks in `data`, at four times the speed. Gives where they end.
+
+    That is a guess, and it was right if llhttp then finds that a last chunk fits there.
+    """
+    last = [*_STRICT.finditer(data, max(at, len(data) - SMALL_CHUNK))][-1:]
+    if not last or not data.startswith(b"\r\n", at):
+        return at
+    end, run, ended = last[0].start(), list[bytes](), list[None]()
+    parser = httptools.HttpResponseParser(
+        SimpleNamespace(on_body=run.append, on_message_complete=lambda: ended.append(None))
+    )
+    try:
+        parser.feed_data(_CHUNKS_FOLLOW + data[at:end])
+        parser.feed_data(b"\r\n")
+        before = len(ended), len(run)
+        parser.feed_data(b"0\r\n\r\n")
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return at
+    if not ended or before != (0, len(run)):
+        return at
+    pieces += run
+    return end
 
 
 def codings_within_chunks(value: bytes) -> list[bytes]:

@@ -35,7 +35,7 @@ _KEPT_THOUGH_NAMED = {b"content-length", b"host"}  # without them it would be an
 
 _REQUEST_FIELDS = re.compile(rb"(?:\r\n%b++:[^\0\r\n]*+)*" % TOKEN.encode())
 # Clients take almost any name, so it goes on, unless one might take it for a framing field.
-_ODD_NAME = rb"(?![^:]*(?i:length|coding))[!-9;-~\x80-\xff][ -9;-~\x80-\xff]*+"
+_ODD_NAME = rb"(?!%b++:|[^:]*(?i:length|coding)| )[ -9;-~\x80-\xff]++" % TOKEN.encode()
 _RESPONSE_FIELDS = re.compile(rb"(?:\r\n(?:%b++|%b):[^\0\r\n]*+)*" % (TOKEN.encode(), _ODD_NAME))
 _LONE_LF = re.compile(rb"(?<!\r)\n")
 _LONE_CR = re.compile(rb"\r(?!\n)")
@@ -64,13 +64,9 @@ def usual_head(first_line: bytes, *lines: bytes) -> Callable[[bytes, int, int], 
     """
     number = re.compile(first_line).groups + 2
     once = [rb"(?(%d)(?!)|%b)" % each for each in enumerate(lines, number)]
-    other = rb"\r\n(?:(?=[^%b%b])|(?!(?i:%b):))%b++:%b" % (
-        _INITIALS,
-        _INITIALS.upper(),
-        b"|".join(_NOTABLE),
-        TOKEN.encode(),
-        PLAIN_TEXT,
-    )
+    # No line can match in two ways, or a head that fails late would take exponential time.
+    notable = rb"(?=[%b])(?i:%b):" % (_INITIALS + _INITIALS.upper(), b"|".join(_NOTABLE))
+    other = rb"\r\n(?!%b)%b++:%b" % (notable, TOKEN.encode(), PLAIN_TEXT)
     return re.compile(rb"%b((?:%b)*)\r\n\r\n" % (first_line, b"|".join([other, *once]))).match
 
 
