@@ -104,7 +104,8 @@ class Flood:
                 while "transfer-encoding" in headers and not piece_ends(await reader.read(MIB)):
                     pass
                 self.heard += 1
-                writer.write(self.answer)
+                if not writer.is_closing():  # or uvloop would raise
+                    writer.write(self.answer)
 
 
 def piece_ends(piece: bytes) -> bool:
@@ -261,7 +262,7 @@ async def odd_chunks(rig: Rig, times: int) -> str:
     statuses, costs = [], []
     async with flooding(rig) as flood:
         await flood.listen()
-        for body in (*plain, b"1;x\r\na\r\n" * (size // 8)):
+        for body in (*plain, b"1;\r\na\r\n" * (size // 7)):
             before = rig.proxy.cpu_seconds()
             statuses.append(await flood.call(head, *[body] * times, b"0\r\n\r\n"))
             costs.append(f"{rig.proxy.cpu_seconds() - before:.2f}")

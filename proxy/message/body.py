@@ -95,7 +95,7 @@ class Body:
     def read_ahead(self) -> None:
         """Go on recording while the request waits; a caller nobody reads is never seen to leave."""
         self._reading_ahead = True
-        if self._source is not None and (self._read_ahead is None or self._read_ahead.done()):
+        if self._source is not None and self._read_ahead is None:
             self._read_ahead = asyncio.create_task(self._record_rest())
 
     def close(self) -> None:
@@ -106,11 +106,15 @@ class Body:
     async def _record_rest(self) -> None:
         try:
             while self._reading_ahead and self._recording and self._source is not None:
+                if self._quotas.memory.tight:
+                    return  # the rest is as safe with the caller
                 await self._pull()
                 if self._writing is not None:
                     await asyncio.wait([self._writing])
         except Broken:
             self.malformed = True
+        finally:
+            self._read_ahead = None
 
     async def _pull(self) -> None:
         self._pulling = self._pulling or asyncio.Lock()

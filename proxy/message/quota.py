@@ -2,11 +2,11 @@
 
 from proxy.policy.settings import KIB, Limits
 
-# A connection reads a small share of the room that is left, so many that stall never fill it, and
-# the least read lets each go on though others have filled it. The last quarter is for heads and
-# small bodies.
-STREAMS_SHARE = 0.75
-READS_IN_ROOM = 64
+# Reads shrink with the square of the room that is left between these shares of the memory. So a
+# hundred streams that stall slow the others only a little, and thousands leave the last quarter to
+# heads and small bodies. The least read lets each stream go on, whatever the others hold.
+SHRINK_FROM, SHRINK_UNTIL = 0.25, 0.75
+LARGEST_SHARE = 1 / 128  # of one read
 LEAST_READ = 2 * KIB
 MOST_READ = 256 * KIB
 
@@ -40,23 +40,30 @@ class Quota:
 class Memory(Quota):
     """`limits.buffer_memory`. Senders are slowed as it fills, by reading less from them at once."""
 
-    __slots__ = ("ample", "scratch")
+    __slots__ = ("_buffer", "ample", "scratch")
 
     def __init__(self, limit: int) -> None:
         super().__init__(limit)
-        self.scratch = memoryview(bytearray(MOST_READ))  # every read passes through it
+        self._buffer = memoryview(bytearray(MOST_READ))  # every read passes through it
         self.resize(limit)
 
     def resize(self, limit: int) -> None:
         self.limit = limit
-        # With no more than this in use, a read may be of the largest size.
-        self.ample = int(limit * STREAMS_SHARE) - READS_IN_ROOM * MOST_READ
+        self.ample = int(limit * SHRINK_FROM)  # up to this much in use, a read may fill `scratch`
+        self.scratch = self._buffer[: max(LEAST_READ, int(limit * LARGEST_SHARE))]
+
+    @property
+    def tight(self) -> bool:
+        """Reads have shrunk so far that any which can wait should."""
+        return 8 * self.read_size() < len(self.scratch)
 
     def read_size(self) -> int:
         """How much one stream may take in before it has passed any of it on."""
         if self.used <= self.ample:
-            return MOST_READ
-        return max(LEAST_READ, MOST_READ - (self.used - self.ample) // READS_IN_ROOM)
+            return len(self.scratch)
+        full = self.limit * SHRINK_UNTIL
+        room = (full - self.used) / (full - self.ample) if self.used < full else 0
+        return max(LEAST_READ, int(len(self.scratch) * room * room))
 
 
 class Charge:

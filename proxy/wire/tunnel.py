@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
+from proxy.message.quota import Charge
 from proxy.wire.net.channel import Channel, close_when_flushed, shut_sending
 
 
@@ -51,6 +52,7 @@ class Upgraded:
         self._upstream = upstream
         self._early = early
         self._take_over = take_over
+        self.charge = Charge(upstream.memory, len(early))
 
     async def read(self) -> bytes:
         return b""
@@ -61,6 +63,7 @@ class Upgraded:
             self._take_over()
         splicing = splice(Arrived(caller, early, at_eof), Arrived(upstream, self._early), idle)
         self._early = early = b""
+        self.charge.free()
         try:
             await splicing
         finally:

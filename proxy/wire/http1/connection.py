@@ -117,8 +117,9 @@ class Connection(Link, Channel):
                 self._shared.links.rewrite(attempt.request, response)
             if reader.upgrade_tail is not None:
                 self.pause_reading()
-                response.stream = Upgraded(self, reader.upgrade_tail, self._hand_over)
-                response.upload = self._upload
+                response.stream = upgraded = Upgraded(self, reader.upgrade_tail, self._hand_over)
+                response.upload, reader.upgrade_tail = self._upload, b""
+                attempt.hold(upgraded.charge)
                 attempt.answer(response)
                 return
             if not reader.complete:
