@@ -32,6 +32,7 @@ def test_one_upstream_line_gives_every_default():
         ("retry: {statuses: [5XX, 408]}", s.Retry(statuses={408, *range(500, 600)})),
         ("retry: {statuses: []}", s.Retry(statuses=set())),
         ("retry: {errors: 'Reset, timeout '}", s.Retry(errors={"reset", "timeout"})),
+        ("retry: {idempotent_methods: list ban}", s.Retry(idempotent_methods={"LIST", "BAN"})),
         ("retry: {idempotent_methods: get post}", s.Retry(idempotent_methods={"GET", "POST"})),
         ("retry: {idempotency_key: TRUST}", s.Retry(idempotency_key="trust")),
         ("retry: {give_up_headers: {X-A: false}}", s.Retry(give_up_headers=((b"X-A", b"false"),))),
