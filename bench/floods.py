@@ -23,7 +23,7 @@ from bench.rig import Rig
 from bench.traffic import GONE, read_body, read_head
 
 KIB, MIB = 1 << 10, 1 << 20
-MOST_MIB = 200
+MOST_MIB = {1: 200, 10: 256}  # by `times`. At ten, the connections themselves take half of that.
 LONGEST_STALL = 0.1
 BATCH = 100
 PATIENT = {"breaker": {"max_wait": "10m"}}
@@ -41,10 +41,9 @@ def answer(body: bytes = b"ok", status: int = 200, lines: bytes = b"") -> bytes:
 
 
 class Flood:
-    def __init__(self, rig: Rig) -> None:
-        self.rig, self.port = rig, free_port()
+    def __init__(self, rig: Rig, times: int) -> None:
+        self.rig, self.port, self._most_mib = rig, free_port(), MOST_MIB[times]
         self.answer = answer()
-        self.heard = 0
         self.stall = 0.0  # the bystander's longest wait, once it has ended
         self._writers: set[Writer] = set()
         self._server: asyncio.Server | None = None
@@ -82,7 +81,7 @@ class Flood:
     def judge(self, statuses: list[str], *allowed: str, single_input: bool = False) -> str:
         peak, counts = self.rig.proxy.memory_mib(peak=True), Counter(statuses)
         self.rig.expect(counts.keys() <= {*allowed}, f"callers got {dict(counts)}")
-        self.rig.expect(peak < MOST_MIB, f"memory peaked at {peak:.0f} MiB")
+        self.rig.expect(peak < self._most_mib, f"memory peaked at {peak:.0f} MiB")
         self.rig.expect(not single_input or self.stall < LONGEST_STALL, "it stalled a bystander")
         got = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
         return f"{peak:.0f} MiB; a bystander waited {1000 * self.stall:.0f} ms at most; {got}"
@@ -101,14 +100,13 @@ class Flood:
                 left = int(headers.get("content-length", 0))
                 while left and (piece := await reader.read(left)):
                     left -= len(piece)
-                while "transfer-encoding" in headers and not piece_ends(await reader.read(MIB)):
+                while "transfer-encoding" in headers and not _is_last(await reader.read(MIB)):
                     pass
-                self.heard += 1
                 if not writer.is_closing():  # or uvloop would raise
                     writer.write(self.answer)
 
 
-def piece_ends(piece: bytes) -> bool:
+def _is_last(piece: bytes) -> bool:
     return not piece or piece.endswith(b"0\r\n\r\n")
 
 
@@ -138,9 +136,11 @@ def stand_by(proxy_port: int, own_port: int, pipe: Connection) -> None:
 
 
 @contextlib.asynccontextmanager
-async def flooding(rig: Rig, *routes: dict[str, Any], **keys: Any) -> AsyncIterator[Flood]:
+async def flooding(
+    rig: Rig, times: int, *routes: dict[str, Any], **keys: Any
+) -> AsyncIterator[Flood]:
     """`keys` are those of the flood's route, and `routes` stand before it."""
-    flood, own_port = Flood(rig), free_port()
+    flood, own_port = Flood(rig, times), free_port()
     await rig.extend(
         {"flood": f"http://{HOST}:{flood.port}", "bystander": f"http://{HOST}:{own_port}"},
         {"match": {"prefix": "/bystander"}, "upstream": "bystander"},
@@ -162,7 +162,7 @@ async def flooding(rig: Rig, *routes: dict[str, Any], **keys: Any) -> AsyncItera
 async def uploads(rig: Rig, times: int) -> str:
     """1,000 callers upload 2 MiB each while the upstream is down."""
     head = b"PUT /flood HTTP/1.1\r\nHost: app\r\nContent-Length: %d\r\n\r\n" % (2 * MIB)
-    async with flooding(rig, **PATIENT) as flood:
+    async with flooding(rig, times, **PATIENT) as flood:
         calls = await flood.crowd(1000 * times, head, bytes(2 * MIB))
         await asyncio.sleep(5)
         await flood.listen()
@@ -172,7 +172,7 @@ async def uploads(rig: Rig, times: int) -> str:
 
 async def unread(rig: Rig, times: int, lines: bytes) -> str:
     """700 callers stop reading 4 MiB, of a download or of a WebSocket."""
-    async with flooding(rig) as flood:
+    async with flooding(rig, times) as flood:
         switching = b"HTTP/1.1 101 X\r\n%b\r\n%b" % (lines, bytes(4 * MIB))
         flood.answer = switching if lines else answer(bytes(4 * MIB))
         await flood.listen()
@@ -184,7 +184,7 @@ async def unread(rig: Rig, times: int, lines: bytes) -> str:
 async def large_heads(rig: Rig, times: int, kind: str) -> str:
     """They are held while the upstream is down, and stay connected after their answers."""
     count, lines = HEADS[kind]
-    async with flooding(rig, **PATIENT) as flood:
+    async with flooding(rig, times, **PATIENT) as flood:
         calls = await flood.crowd(count * times, GET + lines + b"\r\n", stays=True)
         await asyncio.sleep(3)
         await flood.listen()
@@ -195,7 +195,7 @@ async def large_heads(rig: Rig, times: int, kind: str) -> str:
 
 async def stale(rig: Rig, times: int) -> str:
     """One stale response of 3 MiB goes to 150 callers, who do not read it."""
-    async with flooding(rig, fallback={"stale": "5m"}, retry="off", breaker="off") as flood:
+    async with flooding(rig, times, fallback={"stale": "5m"}, retry="off", breaker="off") as flood:
         flood.answer = answer(bytes(3 * MIB))
         await flood.listen()
         await flood.call(GET + b"\r\n")
@@ -210,7 +210,7 @@ async def scrapes(rig: Rig, times: int) -> str:
     """Two scrapes at once, and a status page, of 10,000 routes that have all been used."""
     paths = [f"/r{number}" for number in range(10_000)]
     routes = ({"match": {"prefix": path}, "upstream": "flood"} for path in paths)
-    async with flooding(rig, *routes) as flood:
+    async with flooding(rig, times, *routes) as flood:
         await flood.listen()
         for path in paths:
             await flood.call(GET.replace(b"/flood", path.encode()) + b"\r\n")
@@ -221,7 +221,7 @@ async def scrapes(rig: Rig, times: int) -> str:
 async def slow_regex(rig: Rig, times: int) -> str:
     """Paths of 6 kB on which a backtracking search takes seconds."""
     route = {"match": {"regex": r"/.*/.*\.json$"}, "upstream": "flood"}
-    async with flooding(rig, route) as flood:
+    async with flooding(rig, times, route) as flood:
         await flood.listen()
         requests = [GET.replace(b" H", b"/" * 6000 * times + x + b" H") for x in (b"", b".jsonx")]
         statuses = [await flood.call(each + b"\r\n") for each in requests * 5]
@@ -230,7 +230,7 @@ async def slow_regex(rig: Rig, times: int) -> str:
 
 async def brotli_answers(rig: Rig, times: int) -> str:
     """100 answers at once under `when.body`, each of a few bytes that expand to 32 MiB."""
-    async with flooding(rig, retry={"when": {"body": "overloaded"}}) as flood:
+    async with flooding(rig, times, retry={"when": {"body": "overloaded"}}) as flood:
         body = brotli.compress(bytes(32 * MIB), quality=5, lgwin=24)
         flood.answer = answer(body, lines=b"Content-Encoding: br\r\n")
         await flood.listen()
@@ -241,7 +241,7 @@ async def brotli_answers(rig: Rig, times: int) -> str:
 async def pipelined(rig: Rig, times: int) -> str:
     """30,000 requests in one go on one connection, which each fail at once."""
     count, statuses = 30_000 * times, []
-    async with flooding(rig, breaker={"max_wait": 0}) as flood:
+    async with flooding(rig, times, breaker={"max_wait": 0}) as flood:
         reader, writer = await asyncio.open_connection(HOST, rig.port)
         writer.write((GET + b"\r\n") * count)
         for _ in range(count):
@@ -260,7 +260,7 @@ async def odd_chunks(rig: Rig, times: int) -> str:
     )
     plain = [b"%x\r\n%b\r\n" % (size, each * (size // 4)) for each in (b"abcd", b"\r\n\r\n")]
     statuses, costs = [], []
-    async with flooding(rig) as flood:
+    async with flooding(rig, times) as flood:
         await flood.listen()
         for body in (*plain, b"1;\r\na\r\n" * (size // 7)):
             before = rig.proxy.cpu_seconds()

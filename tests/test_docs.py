@@ -53,7 +53,9 @@ def environment_for(text):
 
 @pytest.mark.parametrize("example", list(examples()))
 def test_every_example_in_the_docs_loads(example, tmp_path):
-    example, tls_files = re.subn(r"\b((?:ca|cert|key)_file): [^\s,}]+", r"\1: tls.pem", example)
+    example, tls_files = re.subn(
+        r"\b((?:ca|client_ca|cert|key)_file): [^\s,}]+", r"\1: tls.pem", example
+    )
     if tls_files:
         (tmp_path / "tls.pem").touch()
     loaded = parse_policy(

@@ -7,12 +7,11 @@ from proxy.config.faults import Invalid
 from proxy.config.shapes import ListOf, MapOf, Scalar
 from proxy.config.values import choice, parse_regex
 from proxy.message.headers import HOP_BY_HOP, TOKEN
+from proxy.policy.admission import STANDARD_METHODS
 from proxy.policy.patterns import is_placeholder
 from proxy.policy.regexes import Regex
 from proxy.policy.targets import match_path
 
-# Any token is a method, but one that is a slip of the finger away from these is taken for that.
-METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY")
 _OWN_HEADERS = {name.decode() for name in HOP_BY_HOP} | {"content-length", "trailer"}
 _TOKEN = re.compile(f"{TOKEN}+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -20,12 +19,17 @@ _ERROR = choice("connect", "reset", "timeout")
 
 
 def _method(text: str) -> str:
+    """Any token, unless it is a slip of the finger away from a standard one."""
     name = text.upper()
     if not _TOKEN.fullmatch(text) or len(text) > 64:
         raise Invalid("is not a method; write one like GET")
+    if name == "CONNECT":
+        raise Invalid("is not a method that the proxy accepts")
     if name in ("*", "ALL", "ANY") or "|" in name:
         raise Invalid("is not a method; list each one, like [GET, HEAD]")
-    if name not in METHODS and (meant := next((x for x in METHODS if _is_slip(name, x)), None)):
+    if name not in STANDARD_METHODS and (
+        meant := next((x for x in STANDARD_METHODS if _is_slip(name, x)), None)
+    ):
         raise Invalid(f"is not a known method; did you mean {meant}?")
     return name
 
@@ -38,7 +42,7 @@ def _is_slip(written: str, meant: str) -> bool:
     return one == other[1:] or one[1:] in (other, other[1:]) or swapped == other
 
 
-METHOD = Scalar(_method, "GET", words=METHODS, pattern=f"{TOKEN}+")
+METHOD = Scalar(_method, "GET", words=STANDARD_METHODS, pattern=f"{TOKEN}+")
 
 
 def methods(needs_one: bool = False) -> ListOf:

@@ -8,6 +8,8 @@ from proxy.policy.retry import lacks_key
 from proxy.policy.settings import Route, Upstream, UpstreamFallback
 from proxy.policy.targets import leaves_base, strip_prefix
 
+STANDARD_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY")
+
 
 class Refused(Exception):
     def __init__(self, status: int, detail: str, error: str | None = None) -> None:
@@ -16,6 +18,14 @@ class Refused(Exception):
         self.stop = Stop.OVERLOADED if status == 503 else Stop.REFUSED
         usual = "proxy_internal_error" if status == 503 else "http_request_error"
         self.error = error or usual  # the RFC 9209 type
+
+
+def admit_other_method(method: str) -> None:
+    """Some servers ignore a method's case, so `trace` would get round what is done about TRACE."""
+    if method.upper() == "CONNECT":
+        raise Refused(405, "CONNECT is not supported: point the client at the proxy's URL.")
+    if method.upper() in STANDARD_METHODS:
+        raise Refused(400, "A standard method must be written in capitals.")
 
 
 def asked_retries(value: str) -> int:

@@ -18,14 +18,13 @@ from proxy import __version__
 from proxy.engine.record import AttemptRecord, Observer, Outcome, Record
 from proxy.message.forwarded import scheme_of
 from proxy.message.heads import Request
+from proxy.policy.admission import STANDARD_METHODS
 from proxy.policy.settings import Field
 from proxy.policy.signals import NAME
 from proxy.telemetry.request_log import LONGEST_PATH
 
 Told = Callable[[Record, str], None]  # of a record and its trace's id
 
-# A caller can make methods up, so OpenTelemetry keeps all others out of names and indexes.
-KNOWN_METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"}
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -63,7 +62,7 @@ class Trace(Observer):
         # Not tracestate: it is free text from the caller, and would be exported with each span.
         parent = _W3C.extract({"traceparent": request.headers.get("traceparent", "")}, Context())
         self._span = maker.start_span(
-            f"{request.method if request.method in KNOWN_METHODS else 'HTTP'} {route}",
+            f"{request.method if request.method in STANDARD_METHODS else 'HTTP'} {route}",
             parent,
             SpanKind.SERVER,
             {
@@ -107,7 +106,7 @@ class Trace(Observer):
 
     def _stamp(self) -> Sequence[Field]:
         child = self._maker.start_span(
-            self._request.method if self._request.method in KNOWN_METHODS else "HTTP",
+            self._request.method if self._request.method in STANDARD_METHODS else "HTTP",
             set_span_in_context(self._span),
             SpanKind.CLIENT,
             start_time=self._at(self._clock()),
@@ -142,7 +141,8 @@ def _describe(span: Span, method: str, attempt: AttemptRecord) -> None:
 
 
 def _method_attributes(method: str) -> dict[str, str]:
-    if method in KNOWN_METHODS:
+    """A caller can make methods up, so OpenTelemetry keeps others out of names and indexes."""
+    if method in STANDARD_METHODS:
         return {"http.request.method": method}
     return {"http.request.method": "_OTHER", "http.request.method_original": method}
 

@@ -11,7 +11,14 @@ from proxy.engine.route import Route
 from proxy.message.forwarded import is_forwarding
 from proxy.message.headers import Headers, decode, encode
 from proxy.message.heads import Request
-from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
+from proxy.policy.admission import (
+    STANDARD_METHODS,
+    Refused,
+    Screen,
+    admit_other_method,
+    asked_retries,
+    asked_timeout,
+)
 from proxy.policy.routing import Router
 from proxy.policy.settings import Settings, Url
 from proxy.policy.targets import match_path
@@ -52,6 +59,8 @@ class Intake:
     def route(self, request: Request, sent: bytes) -> Destination:
         """`sent` holds the fields as they came, since a route may match any. Raises `Refused`."""
         target, headers = request.target, request.headers
+        if request.method not in STANDARD_METHODS:
+            admit_other_method(request.method)
         if sent != headers.packed:
             headers = Headers(sent)
         if _HAS_WORD_FOR_US(sent.lower()):
@@ -101,8 +110,6 @@ class Intake:
         return self._trusted[peer]
 
     def _find_by_other_form(self, request: Request, sent: Headers) -> Destination | None:
-        if request.method == "CONNECT":
-            raise Refused(405, "CONNECT is not supported: point the client at the proxy's URL.")
         if request.target == "*" and request.method == "OPTIONS":
             request.path = "/"
             return self._router.find(request.method, "/", "/", sent)

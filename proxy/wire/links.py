@@ -9,7 +9,7 @@ from proxy.message.heads import Request, Response
 from proxy.policy.settings import Upstream
 from proxy.policy.targets import is_root
 
-_LINK_TARGET = re.compile(r'"(?:[^"\\]|\\.)*+"|<([^<>]*+)>')  # quoted parameters are passed over
+_LINK_TARGET = re.compile(r'"(?:[^"\\]|\\.)*+"?|<([^<>]*+)>')  # quoted parameters are passed over
 _ORIGIN = re.compile(r"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
 _ABSOLUTE = re.compile(r"//|[a-z][a-z0-9+.-]*:", re.IGNORECASE)
 

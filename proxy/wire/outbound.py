@@ -8,7 +8,13 @@ from proxy.policy.settings import Field, Upstream, Url
 from proxy.policy.targets import target_at
 
 # These are acted on before a body is read, so a trailer could only smuggle one past us.
-_ONLY_IN_A_HEAD = (b"authorization", b"idempotency-key", b"retry-attempt")
+_ONLY_IN_A_HEAD = (
+    b"authorization",
+    b"idempotency-key",
+    b"retry-attempt",
+    b"retry-proxy-retries",
+    b"retry-proxy-timeout",
+)
 
 
 class Outbound:

@@ -24,7 +24,7 @@ def _unchanged(*messages):
 
 ODD_REQUESTS = {
     **_unchanged(
-        *(b"%b / HTTP/1.1\r\nHost: a\r\n\r\n" % x for x in (b"LIST", b"VERSION-CONTROL", b"get")),
+        *(b"%b / HTTP/1.1\r\nHost: a\r\n\r\n" % x for x in (b"LIST", b"VERSION-CONTROL", b"Ban")),
         b'GET /\xc3\xa9\xff|{}"<>\\#f HTTP/1.1\r\nHost: a\r\n\r\n',
         b"GET / HTTP/1.1\r\nHost:\r\n\r\n",
         POST + b"Content-Type: a\r\nContent-Type: b\r\nUser-Agent: a\r\nUser-Agent: a\r\n\r\n",

@@ -46,7 +46,9 @@ def read_one_request(pieces):
             head = read_request(READER, unread, searched) if unread else None
         if head is None:
             return None
-        framer = Chunked(READER, True) if head.length == CHUNKS else Sized(head.length)
+        framer = (
+            Chunked(READER, True, head.options) if head.length == CHUNKS else Sized(head.length)
+        )
         body = framer.feed(unread[head.size :])
         while pieces and not framer.complete:
             body += framer.feed(pieces.pop(0))

@@ -34,6 +34,7 @@ async def echo_target(peer, message):
         (b"GET hush HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
         (b"GET /?hush HTTP/1.1\r\n\r\n", "Host"),
         (b"GET /hush now HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
+        (b"trace /hush HTTP/1.1\r\nHost: a\r\n\r\n", "capitals"),
         (b"GET * HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
         (b"GET http:///hush HTTP/1.1\r\nHost: a\r\n\r\n", "target"),
         (POST + b"Cookie: hush\nContent-Length: 1\r\n\r\na", "lone LF"),
@@ -72,7 +73,7 @@ async def test_a_faulty_request_is_told_the_cause_and_never_quoted(
     assert "hush" not in repr((response, [vars(each) for each in caplog.records]))
 
 
-@pytest.mark.parametrize("ending", [b"zz\r\n", b"0\r\nX: " + b"t" * 70_000], ids=["bad", "endless"])
+@pytest.mark.parametrize("ending", [b"zz\r\n", b"0\r\nX: " + b"t" * 9000], ids=["bad", "endless"])
 async def test_a_body_that_goes_wrong_gets_400_and_never_looks_whole(upstream, proxy, ending):
     async def record(peer, message):
         message.body = await peer.rest()
@@ -140,6 +141,26 @@ async def test_http_1_0_may_ask_to_keep_its_connection(upstream, proxy):
     asking = b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
     caller = await opened((await proxy(await upstream())).port, asking * 2)
     assert [(await caller.read()).header("connection") for _ in range(2)] == ["keep-alive"] * 2
+
+
+async def test_http_1_0_learns_by_a_reset_that_its_half_close_ended_the_body(upstream, proxy):
+    up = await upstream(chunked_head() + b"1\r\na\r\n")
+    asking = b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
+    caller = await opened((await proxy(up)).port, asking)
+    await caller.read_head()
+    caller.writer.write_eof()
+    with pytest.raises(ConnectionResetError):
+        await caller.reader.read()
+
+
+async def test_a_caller_that_leaves_takes_its_pipelined_write_with_it(upstream, proxy):
+    up = await upstream("hang")
+    service = await proxy(up)
+    caller = await opened(service.port, request() + request("POST", body=b"x"))
+    await eventually(lambda: up.requests)
+    caller.close()
+    await eventually(lambda: not service.server.callers)
+    assert len(up.requests) == 1
 
 
 async def test_http_1_0_learns_of_a_broken_body_by_a_reset(upstream, proxy):

@@ -21,6 +21,7 @@ from tests.support.sockets import (
     connect,
     eventually,
     noise,
+    pool_of,
     reply,
     request,
 )
@@ -134,6 +135,70 @@ async def test_the_limit_on_connections_is_told_over_tls(upstream, proxy, listen
     await eventually(lambda: service.server.callers)
     assert (await (await secured(service.port, request())).read()).status == 503
     silent.close()
+
+
+async def test_a_handshake_that_never_ends_is_dropped(upstream, proxy, listen, monkeypatch):
+    monkeypatch.setattr("proxy.wire.http1.server.SWEEP", 0.02)
+    service = await proxy(
+        await upstream(), listen=listen(), defaults={"timeout": {"idle": "100ms"}}
+    )
+    caller = await connect(service.port)
+    caller.send(b"\x16\x03\x01\x02\x00\x01")
+    assert await caller.rest() == b""
+
+
+async def by_hand(peer, context, **side):
+    """A TLS session whose records the test sends itself. Gives it, and what takes its output."""
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    session = context.wrap_bio(incoming, outgoing, **side)
+    while True:
+        try:
+            session.do_handshake()
+        except ssl.SSLWantReadError:
+            peer.send(outgoing.read())
+            incoming.write(await peer.reader.read(1 << 16))
+        else:
+            peer.send(outgoing.read())
+            return session, outgoing.read
+
+
+async def test_nothing_is_kept_of_what_follows_a_close_notify(upstream, proxy, listen):
+    up = await upstream("hang")
+    service = await proxy(up, listen=listen())
+    caller, context = await connect(service.port), ssl.create_default_context()
+    CA.configure_trust(context)
+    session, records = await by_hand(caller, context, server_hostname="127.0.0.1")
+    session.write(request(headers={"Connection": "close"}))
+    with pytest.raises(ssl.SSLWantReadError):
+        session.unwrap()
+    caller.send(records() + bytes(16 << 20))
+    await caller.writer.drain()
+    await eventually(lambda: up.requests)
+    assert service.server.callers[0].transport._incoming.pending < 1 << 15
+
+
+@pytest.mark.parametrize(("missing", "ending"), [(0, b"0\r\n\r\n"), (1, b"first\r\n")])
+async def test_a_close_within_a_record_is_not_the_end_of_a_body(
+    proxy, listen, tmp_path, missing, ending
+):
+    async def serve(reader, writer):
+        peer, context = Peer(reader, writer), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(issue(tmp_path / "upstream.pem"))
+        session, records = await by_hand(peer, context, server_side=True)
+        await eventually(lambda: any(each.uses for each in pool_of(service).open))
+        session.write(b"HTTP/1.0 200 OK\r\n\r\nfirst")
+        session.write(b"second")
+        peer.send(records()[: -missing or None])
+        writer.write_eof()
+        await peer.rest()
+        peer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
+        url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        service = await proxy({"url": url, "tls": {"ca_file": str(tmp_path / "ca.pem")}})
+        caller = await connect(service.port)
+        caller.send(request("POST", headers={"Connection": "close"}))
+        assert (await caller.rest()).endswith(ending)
 
 
 async def test_a_certificate_is_renewed_under_load_with_no_failed_request(upstream, tmp_path):

@@ -147,12 +147,13 @@ async def test_a_caller_past_the_limit_on_connections_is_told_so(upstream, proxy
     service = await proxy(await upstream(), limits={"connections": 2})
     first, second = await opened(service.port, b""), await opened(service.port, b"")
     await eventually(lambda: len(service.server.callers) == 2)
-    refusal = await ask(service.port, "POST", body=b"x")
+    lingering = await opened(service.port, request("POST", body=b"x"))
+    refusal = await lingering.read()
     assert (refusal.status, "limits.connections" in refusal.json()["detail"]) == (503, True)
     first.close()
     second.send(request())
     assert (await second.read()).status == 200
-    await eventually(lambda: len(service.server.callers) == 1)
+    await eventually(lambda: len(service.server.callers) == 2)
     assert (await ask(service.port)).status == 200
 
 

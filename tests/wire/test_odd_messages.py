@@ -5,7 +5,7 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from tests.support.messages import ODD_REQUESTS, ODD_RESPONSES
-from tests.support.sockets import ask, ask_raw, chunked_request, eventually, opened, request
+from tests.support.sockets import ask, ask_raw, chunked_request, eventually, opened, reply, request
 
 BARE = {"forwarded_headers": "off"}
 
@@ -77,11 +77,18 @@ async def test_x_forwarded_agrees_with_a_trusted_forwarded(upstream, proxy, said
 async def test_our_own_answers_have_a_date_and_a_405_says_what_is_allowed(upstream, proxy):
     fixed = {"match": {"prefix": "/fixed"}, "fallback": {"status": 200}}
     service = await proxy(await upstream("close"), defaults={"retry": "off"}, routes=[fixed])
-    sent = [request(), request(target="/fixed"), b"\0", request("CONNECT", "app:443")]
+    sent = [request(), request(target="/fixed"), b"\0", request("CONNECT", "/")]
     answers = [await ask_raw(service.port, each) for each in sent]
     assert [each.status for each in answers] == [502, 200, 400, 405]
     assert all(parsedate_to_datetime(each.header("date")).tzinfo for each in answers)
     assert "GET, HEAD" in answers[-1].header("allow")
+
+
+async def test_a_link_of_endless_quotes_is_passed_in_no_time(upstream, proxy):
+    link = '"' + '\\"' * 300_000
+    up = await upstream(reply(headers={"Link": link}))
+    service = await proxy({"url": up.url, "rewrite_urls": "on"}, limits={"header_size": "1MiB"})
+    assert (await ask(service.port)).header("link") == link
 
 
 async def test_a_pipeline_cannot_keep_the_event_loop_from_another_caller(upstream, proxy):

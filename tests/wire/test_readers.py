@@ -96,3 +96,18 @@ def test_a_chunks_size_is_hexadecimal_digits_alone(size):
     for before in (b"", b"1\r\na\r\n" * 20):
         with pytest.raises(Malformed):
             Chunked(oracle.READER, is_request=False).feed(before + size + b"\r\na\r\n0\r\n\r\n")
+
+
+def test_the_largest_size_is_only_a_large_chunk():
+    framer = Chunked(oracle.READER, is_request=True)
+    assert (framer.feed(b"f" * 16 + b"\r\nab"), framer.feed(b"c"), framer.complete) == (
+        b"ab",
+        b"c",
+        False,
+    )
+
+
+def test_what_connection_names_is_no_trailer_either():
+    head = POST + b"Connection: X-Hop\r\nTransfer-Encoding: chunked\r\n\r\n"
+    onward = oracle.read_one_request([head + chunks(trailers=b"X-Hop: 1\r\nX: 2\r\n")]).onward
+    assert onward.endswith(b"\r\n\r\n0\r\nX: 2\r\n\r\n")

@@ -168,6 +168,20 @@ async def test_an_upstream_that_accepts_early_still_gets_the_whole_body(upstream
     await eventually(lambda: up.requests[0].body == noise(300_000))
 
 
+async def test_so_does_one_whose_acceptance_ends_in_a_later_packet(upstream, proxy):
+    async def accept(peer, message):
+        peer.send(chunked_head(202))
+        await peer.read_body(message)
+
+    up, whole = await upstream(accept), request("POST", body=noise(3000))
+    caller = await opened((await proxy(up)).port, whole[:1000])
+    head = await caller.read_head()
+    up.peers[0].send(chunks(b"ok"))
+    await caller.read_body(head)
+    caller.send(whole[1000:])
+    await eventually(lambda: up.requests[0].body == noise(3000))
+
+
 async def test_an_accepted_upload_outlasts_a_caller_that_has_sent_it_all(upstream, proxy):
     async def accept(peer, message):
         peer.send(reply(202))
@@ -239,6 +253,7 @@ async def test_a_slow_upstream_slows_the_caller(upstream, proxy):
         b"HTTP/1.1 200 OK\r\nX: \0\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: \r\n\r\n5\r\na",
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked,\r\n\r\n0\r\n\r\n",
+        chunked_head() + b"5\r\nfour\r\n0\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\n\r\n",
         b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
         b"HTTP/1.1 150 Odd\r\nContent-Length: 3\r\n\r\nabc" + reply(),

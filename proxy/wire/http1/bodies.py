@@ -1,20 +1,29 @@
 """Framing a body, in either direction: by a length, by chunks, or by the end of the connection."""
 
 import re
+from collections.abc import Set
 from types import SimpleNamespace
 
 import httptools
 
 from proxy.message.headers import NO_HEADERS, Headers, encode
-from proxy.wire.http1.heads import HeadReader, Malformed, TooLarge, members
+from proxy.wire.http1.heads import (
+    SMALL_HEAD,
+    HeadReader,
+    Malformed,
+    TooLarge,
+    members,
+    without_named,
+)
 
-# Many servers end a response's lines in LF alone. In a request a proxy before us might read that
-# as part of an extension, and so see the chunks, and the next request, in other places.
+# A response may end all its lines in LF alone. In a request a proxy before us might read that as
+# part of an extension, and so see the chunks, and the next request, in other places.
 _SIZE = rb"([0-9a-fA-F]{1,16}+)[ \t]*+(?:;[^\0\r\n]*+)?"
 _STRICT = re.compile(rb"\r\n%b\r\n" % _SIZE)
 _LENIENT = re.compile(rb"\r?\n%b\r?\n" % _SIZE)
 _UNFINISHED = re.compile(rb"\r?(?:\n(?:%b\r?)?)?" % _SIZE)
 
+NONE: Set[bytes] = frozenset()
 SMALL_CHUNK = 512
 RUN = 8  # this many small chunks in one read, and the rest is likely to be more of them
 _CHUNKS_FOLLOW = b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n"
@@ -48,10 +57,15 @@ class Chunked(Framer):
     extensions and trailers that every other proxy takes.
     """
 
-    def __init__(self, reader: HeadReader, is_request: bool) -> None:
+    def __init__(self, reader: HeadReader, is_request: bool, options: Set[bytes] = NONE) -> None:
+        """`options` are those of the head's `Connection`."""
         self._reader = reader
         self._is_request = is_request
-        self._between = (_STRICT if is_request else _LENIENT).match
+        self._options = options
+        self._longest = reader.quotas.limits.header_size  # a size's line, or the trailers
+        if is_request:
+            self._longest = min(self._longest, SMALL_HEAD)  # they cannot wait for room
+        self._between = _STRICT if is_request else None
         self._left = 0  # of the present chunk
         self._framing = b"\r\n"  # unfinished. The first chunk has no other's end before it.
         self._in_trailers = False
@@ -67,16 +81,21 @@ class Chunked(Framer):
         self._framing = data[at:]
         if self._in_trailers:
             self._read_trailers(searched)
-        elif len(self._framing) > self._reader.quotas.limits.header_size:
-            raise TooLarge("limits.header_size")
         elif not _UNFINISHED.fullmatch(self._framing):
             raise Malformed("its chunks are not well formed")
+        if len(self._framing) > self._longest or len(self.trailers.packed) > self._longest:
+            raise TooLarge("limits.header_size")
         return b"".join(pieces)
 
     def _read_chunks(self, data: bytes, at: int, pieces: list[bytes]) -> int:
         """From the end of a chunk's data. Gives how far it has come."""
-        between, small = self._between, 0
-        while found := between(data, at):
+        if self._between is None:
+            # Where lines end in CRLF, a lone LF means that a chunk was one byte short.
+            if not (first := _LENIENT.match(data)):
+                return at
+            self._between = _STRICT if first[0].endswith(b"\r\n") else _LENIENT
+        between, small = self._between.match, 0
+        while at < len(data) and (found := between(data, at)):
             size, at = int(found[1], 16), found.end()
             if not size:
                 self._in_trailers = True
@@ -96,7 +115,8 @@ class Chunked(Framer):
             if self._is_request and lines.count(b"\n") > lines.count(b"\r\n"):
                 raise Malformed("a line of its trailers ends in LF alone")
             packed = self._reader.read_fields(lines, self._is_request)[1]
-            self.trailers = Headers(packed).without([b"content-length", b"host"])
+            trailers = Headers(packed).without([b"content-length", b"host"])
+            self.trailers = without_named(trailers, self._options)
         self.complete = True
 
 

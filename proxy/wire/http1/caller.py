@@ -6,6 +6,7 @@ and `_attempt_ended`. Any other is handed to a task, `_serve`.
 
 import asyncio
 import logging
+import re
 
 from proxy.engine.exchange import Exchange
 from proxy.engine.local import LocalAnswer, refusal_response
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 CONTINUE_AFTER = 1.0
 LINGER = 10.0
 TOO_MANY = 503, "The proxy has as many callers connected as limits.connections allows."
+_SAYS_CLOSE = re.compile(rb"\nconnection:[ \t]*+close", re.IGNORECASE)
 
 
 class CallerConnection(Inbound):
@@ -56,21 +58,24 @@ class CallerConnection(Inbound):
         name, port = transport.get_extra_info("peername"), self.port
         self._peer = name[0].removeprefix("::ffff:") if isinstance(name, tuple) else None
         port.connections.add(self)
-        if len(port.connections) > port.quotas.limits.connections:
+        if len(port.connections) - len(port.turned_away) > port.quotas.limits.connections:
+            port.turned_away.add(self)
             self.refuse(Refused(*TOO_MANY, "connection_limit_reached"))
 
     def eof_received(self) -> bool:
-        """A half-close looks like a close. It is believed only of a caller that has said it would
-        send no more, or that has sent requests which are yet to be read.
+        """A half-close looks like a close. It is believed of a caller that has said it would send
+        no more, or whose request we have not even read.
         """
         if self.half_closed:
             return True
-        head, cut_short = self.head, self.upload is not None
-        wanted = self._answered or bool(self.unread.strip(b"\r\n") and not self.wants_input)
-        wanted |= head is not None and not head.keep_alive
-        self.break_body()
-        self.half_closed, self.closed_at = wanted and not cut_short, self.port.loop.time()
+        if (head := self.head) is None:
+            wanted = bool(self.unread.strip(b"\r\n")) and not self.wants_input
+        else:
+            wanted = self._answered or not head.keep_alive or bool(_SAYS_CLOSE.search(self.unread))
+        self.half_closed, self.closed_at = wanted and self.upload is None, self.port.loop.time()
         if not self.half_closed:
+            if self._relaying and head is not None and not head.modern:
+                reset(self.transport)  # or part of a body could pass for all of it
             close_when_flushed(self.transport, self.idle)
             self._abandon()
         return True
@@ -78,6 +83,7 @@ class CallerConnection(Inbound):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self.port.connections.discard(self)
+        self.port.turned_away.discard(self)
         self._abandon()
 
     def resume_writing(self) -> None:
@@ -167,8 +173,9 @@ class CallerConnection(Inbound):
         """Gives whether the connection can take another request."""
         # A caller that is still waiting for its 100 will send no body.
         unasked = self._timer is not None and self.upload is not None and not self.upload.started
-        upload = None if unasked else response.upload
-        keep_alive = self._may_keep_alive(response, despite_upload=bool(upload and self.logins))
+        keep_alive = self._may_keep_alive(
+            response, bool(response.upload and self.logins) and not unasked
+        )
         self._stop_timer()
         self._relaying = True
         if isinstance(response.stream, Upgraded):
@@ -177,11 +184,11 @@ class CallerConnection(Inbound):
         if head.request.method == "HEAD":
             response.body = b""
         await relay(self, response, keep_alive, head.modern, self.idle)
-        if upload is not None:
-            self._answered = True
-            await asyncio.wait([upload])
-            self._answered = False
         self._relaying = False
+        if response.upload is not None and not unasked:  # which shows only when the response ends
+            self._answered = True
+            await asyncio.wait([response.upload])
+            self._answered = False
         return keep_alive and self.upload is None and not self.deaf
 
     async def _tunnel(self, response: Response, upgraded: Upgraded) -> None:

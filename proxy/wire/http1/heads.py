@@ -8,14 +8,16 @@ half the time. It takes nothing that `HeadReader` would read otherwise, and a te
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import httptools
 
 from proxy.message.headers import BLANKS, HOP_BY_HOP, TOKEN, Headers, tokens
 from proxy.message.quota import Quotas
+from proxy.policy.settings import KIB
 
 LONGEST_LENGTH = 18  # digits, so that no parser's integer overflows
+SMALL_HEAD = 8 * KIB  # the most that many servers take
 REPEAT = b"\0,"  # joins the values of a repeated field; no value can hold it
 
 # Parts for `usual_head`.
@@ -128,7 +130,7 @@ def connection_options(notable: Notable) -> set[bytes]:
     return options | {old_way} if old_way in (b"close", b"keep-alive") else options
 
 
-def without_named(headers: Headers, options: set[bytes]) -> Headers:
+def without_named(headers: Headers, options: Set[bytes]) -> Headers:
     """Drops the fields that `Connection` names."""
     named = options - HOP_BY_HOP - _KEPT_THOUGH_NAMED - {b"", b"close"}
     return headers.without(named) if named else headers

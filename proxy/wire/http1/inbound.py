@@ -10,8 +10,8 @@ from proxy.message.quota import LEAST_READ, Charge
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.wire.http1.bodies import Chunked, Framer, Sized
-from proxy.wire.http1.heads import Malformed, TooLarge
-from proxy.wire.http1.port import SMALL_HEAD, Port
+from proxy.wire.http1.heads import SMALL_HEAD, Malformed, TooLarge
+from proxy.wire.http1.port import Port
 from proxy.wire.http1.requests import CHUNKS, RequestHead, read_request
 from proxy.wire.net.channel import Channel
 
@@ -146,7 +146,7 @@ class Inbound(Channel):
     def _attach_body(self, head: RequestHead) -> None:
         request, quotas, data = head.request, self.port.quotas, self.unread
         length = None if head.length == CHUNKS else head.length
-        framer = Chunked(self.port.heads, is_request=True) if length is None else Sized(length)
+        framer = Chunked(self.port.heads, True, head.options) if length is None else Sized(length)
         try:
             start = framer.feed(data)
         except (Malformed, TooLarge):

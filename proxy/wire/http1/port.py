@@ -5,15 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from proxy.message.quota import Quotas
-from proxy.policy.settings import KIB
 from proxy.wire.http1.heads import HeadReader
 from proxy.wire.intake import Intake
 from proxy.wire.net.channel import Channel
 from proxy.wire.outbox import outbox_of
 
-# A head cannot be passed on in parts. One of up to this size is always read, and a larger one only
-# once there is room for all of it, or heads that are half read could fill the memory for good.
-SMALL_HEAD = 8 * KIB
+# A head cannot be passed on in parts. A small one is always read, and a larger one only once there
+# is room for all of it, or heads that are half read could fill the memory for good.
 ALWAYS_ROOM_FOR = 64  # large heads, so that bodies can never shut them out
 MOST_IN_LINE = 4096
 
@@ -27,6 +25,7 @@ class Port:
         self.outbox = outbox_of(self.loop)
         self.on_refusal = on_refusal
         self.connections: set[Channel] = set()
+        self.turned_away: set[Channel] = set()  # those of them that are past the limit
         self.large_heads = LargeHeads(quotas)
         self.draining = False  # every response says `Connection: close`
         self.intake = intake  # a reload replaces it, for requests from then on

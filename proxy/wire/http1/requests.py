@@ -6,7 +6,7 @@ from proxy.message.headers import BLANKS, HOP_BY_HOP, TOKEN, Headers, decode
 from proxy.message.heads import Request
 from proxy.policy.admission import Refused
 from proxy.wire.http1 import heads
-from proxy.wire.http1.bodies import codings_within_chunks
+from proxy.wire.http1.bodies import NONE, codings_within_chunks
 from proxy.wire.http1.heads import REPEAT, HeadReader, Malformed, Notable, TooLarge
 
 CHUNKS = -1  # as a length
@@ -27,7 +27,16 @@ _match_usual = heads.usual_head(
 class RequestHead:
     """A request, and what HTTP/1 says about it beyond that."""
 
-    __slots__ = ("expects_100", "keep_alive", "length", "modern", "request", "sent", "size")
+    __slots__ = (
+        "expects_100",
+        "keep_alive",
+        "length",
+        "modern",
+        "options",
+        "request",
+        "sent",
+        "size",
+    )
 
     def __init__(self, request: Request, size: int, sent: bytes, length: int) -> None:
         self.request = request
@@ -36,6 +45,7 @@ class RequestHead:
         self.length = length  # of its body, or `CHUNKS`
         self.modern = self.keep_alive = True  # `modern` is HTTP/1.1
         self.expects_100 = False
+        self.options = NONE  # of `Connection`
 
 
 def read_request(reader: HeadReader, data: bytes, searched: int) -> RequestHead | None:
@@ -75,7 +85,7 @@ def _read_any(reader: HeadReader, data: bytes, searched: int) -> RequestHead | N
     )
     # A key that is not passed on protects nothing, so no route may count on it.
     head = RequestHead(request, end, heads.without_named(Headers(sent), options).packed, length)
-    head.modern = modern
+    head.modern, head.options = modern, options
     head.keep_alive = b"close" not in options and (modern or b"keep-alive" in options)
     head.expects_100 = modern and notable.get(b"expect", b"").lower() == b"100-continue"
     if modern and b"upgrade" in options:

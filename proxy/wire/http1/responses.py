@@ -147,7 +147,7 @@ class ResponseReader:
             self.reusable &= not (status == 204 and framed)  # a body may yet follow
             codings += [b"chunked"] * (chunked and status != 204)  # it tells what a GET would get
         elif chunked:
-            self._framer = Chunked(self._heads, is_request=False)
+            self._framer = Chunked(self._heads, False, options)
             self.reusable &= modern
         elif status != 101:
             response.length = length

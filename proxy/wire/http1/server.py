@@ -8,6 +8,7 @@ from typing import cast
 from proxy.engine.local import refusal_response
 from proxy.message.quota import Quotas
 from proxy.policy.admission import Refused
+from proxy.policy.durations import FOREVER
 from proxy.wire.http1.answers import whole
 from proxy.wire.http1.caller import CallerConnection
 from proxy.wire.http1.inbound import NO_ROOM
@@ -77,9 +78,16 @@ class Server(Port):
                 continue
             caller.quiet_for += SWEEP
             caller.head_pending_for += SWEEP if caller.unread and caller.wants_input else 0
-            if caller.blocked and caller.quiet_for > (caller.idle or KEEP_ALIVE):
+            if caller.quiet_for > self._patience_with(caller):
                 reset(caller.transport)
             elif caller.head_pending_for > self.intake.head_timeout:
                 caller.refuse(Refused(*NO_ROOM) if caller.in_line else Refused(*TOO_SLOW))
             elif caller.quiet_for > KEEP_ALIVE:
                 close_when_flushed(caller.transport, caller.idle)
+
+    def _patience_with(self, caller: CallerConnection) -> float:
+        """For one that cannot be told why it is dropped."""
+        transport: object = caller.transport
+        if isinstance(transport, Encrypted) and transport.shaking_hands:
+            return self.intake.head_timeout
+        return (caller.idle or KEEP_ALIVE) if caller.blocked else FOREVER

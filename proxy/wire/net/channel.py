@@ -108,6 +108,6 @@ def _abort_if_stuck(transport: asyncio.Transport, patience: float, waited: float
     if not transport.get_write_buffer_size():
         return
     if waited >= patience:
-        transport.abort()
+        reset(transport)
     else:
         asyncio.get_running_loop().call_later(1, _abort_if_stuck, transport, patience, waited + 1)

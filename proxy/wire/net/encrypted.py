@@ -40,7 +40,12 @@ class Encrypted(Channel):
         self._on_handshake: Callable[[Encrypted, OSError | None], None] | None = on_handshake
         self._backlog = b""  # written during a handshake
         self._error: OSError | None = None
+        self._within_record = False  # the last bytes gave nothing to read
         self._reads = self._writes = True  # until that side's close_notify
+
+    @property
+    def shaking_hands(self) -> bool:
+        return self._on_handshake is not None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -51,14 +56,18 @@ class Encrypted(Channel):
         self._receive(self.memory.scratch[:nbytes])
 
     def eof_received(self) -> bool:
-        """Many peers close with no close_notify, so that counts as one."""
+        """Many peers close with no close_notify, so between records that counts as one."""
         reads, self._reads = self._reads, False
-        if self._on_handshake is None and reads and not self.get_protocol().eof_received():
-            self.close()
-        return self._on_handshake is None
+        if not self.shaking_hands and reads:
+            if self._within_record:
+                self._error = ConnectionResetError()
+                self.abort()
+            elif not self.get_protocol().eof_received():
+                self.close()
+        return not self.shaking_hands
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._on_handshake is not None:
+        if self.shaking_hands:
             self._handshake_ended(ConnectionResetError())
         try:
             self.get_protocol().connection_lost(self._error or exc)
@@ -75,9 +84,12 @@ class Encrypted(Channel):
         """Gives all that can be read so far. An error is left for `_receive` to act on."""
         session, incoming, pieces = self.session, self._incoming, []
         for at in range(0, len(data) or 1, RECORD):
+            if self._error or not self._reads:
+                break
             incoming.write(data[at : at + RECORD])
+            self._within_record = False
             try:
-                if self._on_handshake is not None:
+                if self.shaking_hands:
                     session.do_handshake()
                     self._handshake_ended(None)
                 # To ask for more than there is would cost an exception for each message.
@@ -85,17 +97,15 @@ class Encrypted(Channel):
                     pieces.append(piece := session.read(RECORD))
                     self._reads = bool(piece)
             except ssl.SSLWantReadError:
-                pass
+                self._within_record = True
             except ssl.SSLZeroReturnError:
                 self._reads = False
             except OSError as error:
                 self._error = error
-            if self._error or not self._reads:
-                break
         return b"".join(pieces)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        if self._backlog or self._on_handshake is not None:
+        if self._backlog or self.shaking_hands:
             self._hold_back(data)
             return
         records, rest = [], memoryview(data)
@@ -113,7 +123,7 @@ class Encrypted(Channel):
 
     def write_eof(self) -> None:
         """It is only for a peer that is about to be closed, as TLS 1.2 takes it for the end."""
-        if self._writes and self._on_handshake is None:
+        if self._writes and not self.shaking_hands:
             self._writes = False
             with contextlib.suppress(ssl.SSLError):  # it would like to read the peer's too
                 self.session.unwrap()
@@ -156,11 +166,11 @@ class Encrypted(Channel):
 
     def _receive(self, data: bytes | memoryview) -> None:
         reads, plain = self._reads, self.decrypt(data)
-        if self._error is not None and self._on_handshake is not None:
+        if self._error is not None and self.shaking_hands:
             self._handshake_ended(self._error)
         if self._outgoing.pending:
             self._send(self._outgoing.read())
-        if self._backlog and self._on_handshake is None and self._error is None:
+        if self._backlog and not self.shaking_hands and self._error is None:
             backlog, self._backlog = self._backlog, b""
             self.write(backlog)
             if not self.get_write_buffer_size():
@@ -173,7 +183,7 @@ class Encrypted(Channel):
             self.close()
 
     def _handshake_ended(self, error: OSError | None) -> None:
-        assert self._on_handshake is not None
+        assert self._on_handshake
         on_handshake, self._on_handshake = self._on_handshake, None
         self._writes = error is None
         on_handshake(self, error)
