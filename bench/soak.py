@@ -16,6 +16,7 @@ from typing import Any
 import uvloop
 
 from bench.abuses import ABUSES
+from bench.floods import FLOODS
 from bench.processes import BenchError, raise_file_limit
 from bench.report import command_line, positive, print_table, progress
 from bench.rig import Rig, rigged
@@ -97,7 +98,9 @@ def main(arguments: list[str]) -> int:
     raise_file_limit()
     rows, failed = [], False
     for name in args.names or parts:
-        figures, wrong = uvloop.run(play(*parts[name]))
+        # asyncio would copy each large body of a flood, and uvloop raises on a late write.
+        run = uvloop.run if name.removesuffix("-x10") in FLOODS else asyncio.run
+        figures, wrong = run(play(*parts[name]))
         progress(f"{name}: {figures}")
         for line, count in Counter(wrong).most_common(SHOWN):
             progress(f"  WRONG ({count}): {line}")
