@@ -5,7 +5,7 @@ Times are seconds from the start of a run.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from proxy.policy.settings import Pairs
@@ -132,6 +132,7 @@ class Scenario:
     capacity: Capacity | None = None
     seconds: float = 8  # for which callers keep arriving
     sidecars: int = 1  # side by side, before the one upstream
+    _: KW_ONLY
     fleet_delay: float | None = None  # they are a fleet, and news takes so long to pass
     in_turn: bool = True  # callers go to each sidecar in turn, or else to any by chance
     hops: int = 1  # proxies in a row that make up each sidecar

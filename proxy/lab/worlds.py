@@ -111,7 +111,7 @@ def _try_world(kind: str, seed: int, random: Random) -> World | None:
         incidents.append(Incident("error", share=log_uniform(random, 0.001, 0.03)))
     in_turn = random.random() < 0.3  # behind a load balancer; otherwise each has its own callers
     scenario = Scenario(
-        tuple(streams), tuple(incidents), capacity, seconds, sidecars, in_turn, seed=seed
+        tuple(streams), tuple(incidents), capacity, seconds, sidecars, in_turn=in_turn, seed=seed
     )
     return World(scenario, kind, fault, _attempt_timeout(streams, random))
 

@@ -65,6 +65,12 @@ def test_worlds_cover_their_ranges_and_stay_small():
     assert max(total * scenario.seconds for total, scenario in totals) <= worlds.MOST_REQUESTS
 
 
+def test_worlds_have_lone_sidecars_whose_callers_come_in_turn_or_by_chance():
+    scenarios = [draw_world(seed).scenario for seed in SLICE]
+    assert {each.fleet_delay for each in scenarios} == {None}
+    assert {each.in_turn for each in scenarios} == {True, False}
+
+
 def test_a_comparison_goes_caller_by_caller():
     def calls(*outcomes):
         return [Call(2, "GET", "/", hits=[2], ok=ok, latency=wait) for ok, wait in outcomes]
