@@ -98,7 +98,7 @@ class Reloader:
             log.warning("restart needed", extra={"fields": {"keys": needs_restart}})
 
     def _renew_certificates(self) -> None:
-        """They must not expire because someone has left a fault in the policy."""
+        """They must not expire because someone has left a mistake in the policy."""
         with contextlib.suppress(SetupError):
             self._service.apply(self._service.settings)
 

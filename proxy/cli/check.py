@@ -20,7 +20,7 @@ def load_as_run_would(path: str, upstreams: tuple[str, ...]) -> Settings:
 @click.argument("policies", metavar="POLICY...", nargs=-1, required=True)
 @upstream_option
 def command(policies: tuple[str, ...], upstreams: tuple[str, ...]) -> None:
-    """Report every fault in each POLICY file. Exit 1 if there is any."""
+    """Report every mistake in each POLICY file. Exit 1 if there is any."""
     faulty = False
     for path in policies:
         try:

@@ -12,7 +12,7 @@ import click
 
 from proxy.config import PolicyError, load_policy
 from proxy.config.deliveries import parse_store
-from proxy.config.faults import Invalid
+from proxy.config.mistakes import Invalid
 from proxy.policy.durations import format_duration
 from proxy.policy.settings import ENDPOINTS_ROUTE, NOTIFY_ROUTE
 from proxy.store.database import StoreError

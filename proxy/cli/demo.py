@@ -64,7 +64,7 @@ def _upstream_address(text: str) -> Address:
     try:
         return parse_address(text)
     except PolicyError as error:
-        raise SetupError(f"--upstream-only: {error.faults[0].message}") from None
+        raise SetupError(f"--upstream-only: {error.mistakes[0].message}") from None
 
 
 async def _play(console: Console) -> Results:
@@ -89,11 +89,11 @@ async def _play(console: Console) -> Results:
     return results
 
 
-def _show(progress: Progress, bars: list[TaskID], *lanes: demo.Lane) -> None:
-    for bar, lane in zip(bars, lanes, strict=True):
-        failed = sum(not call.ok for call in lane.finished)
+def _show(progress: Progress, bars: list[TaskID], *sides: demo.Side) -> None:
+    for bar, side in zip(bars, sides, strict=True):
+        failed = sum(not call.ok for call in side.finished)
         text = f"[{_colour(failed)}]{failed:>4} failed"
-        progress.update(bar, total=len(lane.calls), completed=len(lane.finished), failed=text)
+        progress.update(bar, total=len(side.calls), completed=len(side.finished), failed=text)
 
 
 def _colour(bad: int) -> str:
@@ -112,7 +112,7 @@ def _report(console: Console, results: Results) -> None:
     console.print("Load counts the requests that reached the upstream, per request sent.\n")
 
     without, behind = (
-        sum(each.errors for each in lane) for lane in zip(*results.values(), strict=True)
+        sum(each.errors for each in side) for side in zip(*results.values(), strict=True)
     )
     console.print(
         Text.assemble(

@@ -9,8 +9,8 @@ from proxy.cli.check import load_as_run_would
 from proxy.cli.explanation import Question, explain
 from proxy.cli.options import upstream_option
 from proxy.config import PolicyError
-from proxy.config.faults import Invalid
 from proxy.config.http_values import HEADER_NAME, METHOD
+from proxy.config.mistakes import Invalid
 
 
 @click.command("explain")

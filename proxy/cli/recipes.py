@@ -3,7 +3,7 @@
 import click
 
 from proxy.config import recipes
-from proxy.config.faults import Invalid
+from proxy.config.mistakes import Invalid
 
 
 @click.command("recipes")

@@ -3,12 +3,12 @@
 bytes -> document (YAML with positions) -> keys (each value checked) -> loader (keys together)
 """
 
-from proxy.config.faults import Fault, PolicyError
 from proxy.config.loader import load_policy, parse_address, parse_policy, read_policy, read_recipe
+from proxy.config.mistakes import Mistake, PolicyError
 from proxy.config.overrides import Overrides
 
 __all__ = [
-    "Fault",
+    "Mistake",
     "Overrides",
     "PolicyError",
     "load_policy",

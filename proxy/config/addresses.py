@@ -6,7 +6,7 @@ from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address, ip_netw
 from string import punctuation
 from urllib.parse import quote, unquote_to_bytes
 
-from proxy.config.faults import Invalid, closest
+from proxy.config.mistakes import Invalid, closest
 from proxy.config.shapes import OFF, ON, ListOf, Scalar
 from proxy.policy.settings import Address, Url
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from proxy.config.places import Place, Refused
+from proxy.config.places import Place, Unusable
 from proxy.config.proxies import through
 from proxy.policy.settings import (
     Condition,
@@ -39,16 +39,16 @@ def beside_policy(file: str, place: Place) -> str:
 def build_tls(values: Values, place: Place) -> Tls:
     _find_files(values, place)
     if place["key_file"] and not place["cert_file"]:
-        place["key_file"].fault("is of no use without its certificate; add cert_file")
+        place["key_file"].report("is of no use without its certificate; add cert_file")
     return Tls(**values)
 
 
 def build_listen_tls(values: Values, place: Place) -> ListenTls:
     _find_files(values, place)
     if "cert_file" not in values:
-        if not place.faulty:
-            place.fault("has no certificate; add one like cert_file: cert.pem")
-        raise Refused
+        if not place.has_mistake:
+            place.report("has no certificate; add one like cert_file: cert.pem")
+        raise Unusable
     return ListenTls(**values)
 
 
@@ -56,7 +56,7 @@ def _find_files(values: Values, place: Place) -> None:
     for name in [name for name in values if name.endswith("_file")]:
         file = values[name] = beside_policy(values[name], place)
         if not os.path.isfile(file) or not os.access(file, os.R_OK):
-            place[name].fault(
+            place[name].report(
                 f"{place[name].quote(file)} is not a readable file; "
                 "a relative path starts at the policy file's folder"
             )
@@ -64,90 +64,90 @@ def _find_files(values: Values, place: Place) -> None:
 
 def build_health_check(values: Values, place: Place) -> HealthCheck:
     if "path" not in values:
-        if not place.faulty:
-            place.fault("has no path; add one like path: /healthz")
-        raise Refused
+        if not place.has_mistake:
+            place.report("has no path; add one like path: /healthz")
+        raise Unusable
     return HealthCheck(**values)
 
 
 def build_upstream(values: Values, place: Place) -> Upstream:
     """The upstream still lacks its name."""
     if "urls" not in values:
-        if not place.faulty:
-            place.fault("has no url; add one like url: http://127.0.0.1:8000")
-        raise Refused
+        if not place.has_mistake:
+            place.report("has no url; add one like url: http://127.0.0.1:8000")
+        raise Unusable
     written = values["urls"]
     values["urls"] = tuple(dict.fromkeys(entry.url for entry in written))
     if len(set(map(str, values["urls"]))) < len(values["urls"]):
-        place.fault("two of its URLs differ only in their query; make them two upstreams")
+        place.report("two of its URLs differ only in their query; make them two upstreams")
     if len({entry.login for entry in written}) > 1:
-        place.fault("its URLs differ in user or password; give all of them the same")
+        place.report("its URLs differ in user or password; give all of them the same")
     elif login := written[0].login:
         from base64 import b64encode
 
         headers = values.get("set_headers", ())
         if any(name.lower() == b"authorization" for name, _ in headers):
-            place["set_headers"].fault("sets Authorization, as the URL's user does; keep one")
+            place["set_headers"].report("sets Authorization, as the URL's user does; keep one")
         values["set_headers"] = (*headers, (b"Authorization", b"Basic " + b64encode(login)))
     if "proxy" in values:
         values["urls"] = through(values.pop("proxy"), values["urls"], place["proxy"])
     upstream = Upstream(name="", **values)
     if upstream.tls != Tls() and not any(url.secure for url in upstream.urls):
-        place["tls"].fault("has no effect on a plain URL; start the URL with https://")
+        place["tls"].report("has no effect on a plain URL; start the URL with https://")
     return upstream
 
 
 def build_match(values: Values, place: Place) -> Match:
     given = [name for name in ("prefix", "path", "regex") if place[name]]
     if len(given) > 1 and "path" in given:
-        place[given[1]].fault(f"cannot be combined with {given[0]}; keep one")
+        place[given[1]].report(f"cannot be combined with {given[0]}; keep one")
     return Match(**values)
 
 
 def build_condition(values: Values, place: Place) -> Condition:
     condition = Condition(**values)
-    if not (condition.statuses or condition.headers or condition.body or place.faulty):
-        place.fault("would hold for every response; add status, headers or body")
+    if not (condition.statuses or condition.headers or condition.body or place.has_mistake):
+        place.report("would hold for every response; add status, headers or body")
     return condition
 
 
 def build_header_wait(values: Values, place: Place) -> HeaderWait:
     if "header" not in values:
-        if not place.faulty:
-            place.fault("names no header; add one like header: x-ratelimit-reset")
-        raise Refused
+        if not place.has_mistake:
+            place.report("names no header; add one like header: x-ratelimit-reset")
+        raise Unusable
     return HeaderWait(**values)
 
 
 def build_inject(values: Values, place: Place) -> Inject:
-    if place.faulty:
-        raise Refused
+    if place.has_mistake:
+        raise Unusable
     inject = Inject(**values)
     if not (inject.status or inject.error or inject.delay):
         place.refuse("fakes nothing; add status, error or delay, or write off")
     if inject.status and inject.error:
-        place["error"].fault("leaves no answer to have a status; remove one of the two")
+        place["error"].report("leaves no answer to have a status; remove one of the two")
     if inject.headers and not inject.status:
-        place["headers"].fault("are those of a faked answer; add status")
+        place["headers"].report("are those of a faked answer; add status")
     if inject.delay and inject.error == "timeout":
-        place["delay"].fault("has no effect, as a timeout never answers; remove one of the two")
+        place["delay"].report("has no effect, as a timeout never answers; remove one of the two")
     if inject.every and not inject.length:
-        place["every"].fault("needs to know how long each spell lasts; add for, as in for: 5s")
+        place["every"].report("needs to know how long each spell lasts; add for, as in for: 5s")
     elif inject.every and inject.length and inject.every <= inject.length:
-        place["every"].fault("leaves no pause; make it longer than for, or remove both")
+        place["every"].report("leaves no pause; make it longer than for, or remove both")
     return inject
 
 
 def build_fallback(values: Values, place: Place) -> object:
     timing = {name: values.pop(name) for name in ("after", "when") if name in values}
     kinds = [name for name in ("max_age", "names") if name in values]
-    if place.faulty:
-        raise Refused
+    if place.has_mistake:
+        raise Unusable
     if not values or (kinds and len(values) > 1):
         place.refuse("must be of one kind; write stale, or upstream, or status, headers and body")
     if kinds:
         return (StaleFallback if "max_age" in values else UpstreamFallback)(**values, **timing)
     fixed = FixedFallback(**values, **timing)
     if fixed.body and fixed.status in (204, 205, 304):
-        place["body"].fault(f"a {fixed.status} cannot have a body; remove it, or change status")
+        place["body"].report(f"a {fixed.status} cannot have a body; remove it, or change status")
     return fixed

@@ -20,15 +20,15 @@ def with_store_found(changes: Values, place: Place) -> Values:
 
 
 def check_deduplicate(policy: Policy, changes: Values, place: Place) -> None:
-    """A fault is reported where the second of two clashing keys is written."""
+    """A mistake is reported where the second of two clashing keys is written."""
     if policy.deduplicate is None:
         return
     wrote_it = isinstance(changes.get("deduplicate"), Patch)
-    if wrote_it and not policy.deduplicate.store and not place["deduplicate"].faulty:
-        place["deduplicate"].fault("has no store; add one like store: keys.db")
+    if wrote_it and not policy.deduplicate.store and not place["deduplicate"].has_mistake:
+        place["deduplicate"].report("has no store; add one like store: keys.db")
     for block, setting, fix in _resending(policy):
         if wrote_it or block in changes:
-            place["deduplicate" if wrote_it else block].fault(
+            place["deduplicate" if wrote_it else block].report(
                 f"{setting} would resend a write to an app that needs deduplicate; {fix}"
             )
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from proxy.config.addresses import parse_host_and_port
 from proxy.config.builders import beside_policy
-from proxy.config.faults import Invalid
+from proxy.config.mistakes import Invalid
 from proxy.config.places import Place
 from proxy.config.proxies import for_endpoints
 from proxy.config.shapes import Scalar
@@ -70,17 +70,17 @@ def finish_deliveries(settings: Settings, root: Place) -> Settings:
     deliveries, place = settings.deliveries, root["deliveries"]
     for name in ("api_token", "endpoints"):
         if getattr(deliveries, name) and not place["store"]:
-            place[name].fault("needs a store; add store: deliveries.db")
+            place[name].report("needs a store; add store: deliveries.db")
     if deliveries.api_token and settings.admin is None:
-        place["api_token"].fault("has no effect, as the API is on the admin port; switch admin on")
+        place["api_token"].report("has no effect, as the API is on the admin port; switch admin on")
     if deliveries.store and not stores.is_url(deliveries.store):
         deliveries = replace(deliveries, store=beside_policy(deliveries.store, root))
     if (endpoints := deliveries.endpoints) is not None:
         place = place["endpoints"]
         for name in {ENDPOINTS_ROUTE, NOTIFY_ROUTE} & {route.name for route in settings.routes}:
-            place.fault(f"needs the name {name} for its deliveries; give that route another")
+            place.report(f"needs the name {name} for its deliveries; give that route another")
         if endpoints.sign_with and not place["notify"]:
-            place["sign_with"].fault("signs only what notify gets, as endpoints have own secrets")
+            place["sign_with"].report("signs only what notify gets, as endpoints have own secrets")
         deliveries = replace(deliveries, endpoints=for_endpoints(endpoints, settings, place))
     return replace(settings, deliveries=deliveries)
 

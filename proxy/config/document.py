@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from proxy.config.faults import Fault, Faults, PolicyError, safe_key
+from proxy.config.mistakes import Mistake, Mistakes, PolicyError, safe_key
 
 MAX_FILE_SIZE = 4 * 1024 * 1024
 MAX_DEPTH = 32
@@ -42,21 +42,21 @@ def dotted(path: KeyPath) -> str:
     return "".join(parts).removeprefix(".")
 
 
-def parse_document(data: bytes, file: str, faults: Faults) -> Node:
-    """Adds to `faults` where reading can go on, and raises PolicyError where it cannot."""
+def parse_document(data: bytes, file: str, mistakes: Mistakes) -> Node:
+    """Adds to `mistakes` where reading can go on, and raises PolicyError where it cannot."""
     try:
-        return _Composer(data, file, faults).document()
+        return _Composer(data, file, mistakes).document()
     except yaml.MarkedYAMLError as error:
-        fault = _syntax_fault(error, data, file)
+        mistake = _syntax_mistake(error, data, file)
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         before = data[: getattr(error, "position", 0)]
         line, column = before.count(b"\n") + 1, len(before) - before.rfind(b"\n")
         message = "this is not printable text; save the file as UTF-8"
-        fault = Fault(file, message, "syntax", line, column)
-    raise PolicyError([*faults, fault])
+        mistake = Mistake(file, message, "syntax", line, column)
+    raise PolicyError([*mistakes, mistake])
 
 
-def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Fault:
+def _syntax_mistake(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Mistake:
     # An unclosed quote, or a key without its colon, is noticed only lines later.
     began_earlier = "quoted scalar" in str(error.context) or "simple key" in str(error.context)
     mark = (began_earlier and error.context_mark) or error.problem_mark
@@ -81,14 +81,14 @@ def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Fault:
             "check the indentation and the space after each colon, and quote a value that "
             "starts with one of * [ { @ % or has ': ' in it"
         )
-    return Fault(file, f"{error.problem}; {fix}", "syntax", line + 1, column + 1)
+    return Mistake(file, f"{error.problem}; {fix}", "syntax", line + 1, column + 1)
 
 
 class _Composer:
-    def __init__(self, data: bytes, file: str, faults: Faults) -> None:
+    def __init__(self, data: bytes, file: str, mistakes: Mistakes) -> None:
         self._next: Any = _Parser(data).get_event
         self._file = file
-        self._faults = faults
+        self._mistakes = mistakes
         self._anchors: dict[str, tuple[Node, int]] = {}
         self._weight = 0
 
@@ -100,7 +100,7 @@ class _Composer:
             if root.value is None:
                 root = node
             elif node.value is not None:
-                self._fault(node, (), "a second document starts here; remove the --- above it")
+                self._report(node, (), "a second document starts here; remove the --- above it")
             self._next()
         return root
 
@@ -111,7 +111,7 @@ class _Composer:
         if kind is yaml.AliasEvent:
             return self._alias(event.anchor, node, path)
         if event.tag not in _TAGS:
-            self._fault(node, path, "YAML tags are not read; quote a value that starts with !")
+            self._report(node, path, "YAML tags are not read; quote a value that starts with !")
         if kind is yaml.ScalarEvent:
             is_null = event.implicit[0] and event.value in _NULLS
             node.value = None if is_null or event.tag == "tag:yaml.org,2002:null" else event.value
@@ -146,10 +146,10 @@ class _Composer:
             name = key.value if isinstance(key.value, str) else ""
             value = self._node(self._next(), (*path, name))
             if not name:
-                self._fault(key, path, "a key must be a name; quote a value that starts with {")
+                self._report(key, path, "a key must be a name; quote a value that starts with {")
             elif name in entries:
                 message = f"is given twice, first on line {entries[name][0].line}; keep one"
-                self._fault(key, (*path, name), message)
+                self._report(key, (*path, name), message)
             else:
                 entries[name] = (key, value)
         if "<<" in entries:
@@ -162,16 +162,16 @@ class _Composer:
                 for name, entry in source.value.items():
                     entries.setdefault(name, entry)
             else:
-                self._fault(source, path, "only a block of keys can be merged; write <<: *name")
+                self._report(source, path, "only a block of keys can be merged; write <<: *name")
 
     def _weigh(self, weight: int, node: Node, path: KeyPath) -> None:
         self._weight += weight
         if self._weight > MAX_WEIGHT:
             self._stop(node, path, "too many values, counting each alias in full; use defaults")
 
-    def _fault(self, node: Node, path: KeyPath, message: str) -> None:
-        self._faults.add(Fault(self._file, message, dotted(path), node.line, node.column))
+    def _report(self, node: Node, path: KeyPath, message: str) -> None:
+        self._mistakes.add(Mistake(self._file, message, dotted(path), node.line, node.column))
 
     def _stop(self, node: Node, path: KeyPath, message: str) -> NoReturn:
-        self._fault(node, path, message)
-        raise PolicyError(self._faults)
+        self._report(node, path, message)
+        raise PolicyError(self._mistakes)

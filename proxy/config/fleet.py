@@ -5,8 +5,8 @@ from urllib.parse import unquote
 
 from proxy.config.addresses import parse_host_and_port
 from proxy.config.builders import Values
-from proxy.config.faults import Invalid
-from proxy.config.places import Place, Refused
+from proxy.config.mistakes import Invalid
+from proxy.config.places import Place, Unusable
 from proxy.config.shapes import Scalar
 from proxy.policy.settings import Address, Fleet, FleetUrl
 
@@ -36,10 +36,10 @@ URL = Scalar(_url, _EXAMPLE, str, secret=True)
 
 def build_fleet(values: Values, place: Place) -> Fleet:
     if "url" not in values:
-        if not place.faulty:
-            place.fault(f"has no url; add one like url: {_EXAMPLE}")
-        raise Refused
+        if not place.has_mistake:
+            place.report(f"has no url; add one like url: {_EXAMPLE}")
+        raise Unusable
     fleet = Fleet(**values)
     if place["tls"].node.value and not fleet.url.secure:
-        place["tls"].fault("has no effect on a plain URL; start the URL with rediss://")
+        place["tls"].report("has no effect on a plain URL; start the URL with rediss://")
     return fleet

@@ -3,7 +3,7 @@
 import re
 from itertools import chain
 
-from proxy.config.faults import Invalid, suggest
+from proxy.config.mistakes import Invalid, suggest
 from proxy.config.shapes import ListOf, MapOf, Scalar
 from proxy.config.values import choice, parse_regex
 from proxy.message.headers import HOP_BY_HOP, TOKEN

@@ -10,7 +10,7 @@ from proxy.policy.signals import retry_after
 
 
 def check_inject(policy: Policy, changes: Values, place: Place) -> None:
-    """A fault is reported where the second of two clashing keys is written."""
+    """A mistake is reported where the second of two clashing keys is written."""
     inject, deliver = policy.inject, policy.deliver
     if inject is None or deliver is None or not changes.keys() & {"inject", "deliver"}:
         return
@@ -20,6 +20,6 @@ def check_inject(policy: Policy, changes: Values, place: Place) -> None:
         cause, fix = "the wait in inject.headers outlasts deliver.for", "a shorter wait"
     else:
         return
-    place["inject" if "inject" in changes else "deliver"].fault(
+    place["inject" if "inject" in changes else "deliver"].report(
         f"{cause}, so real deliveries would become dead letters; fake {fix}"
     )

@@ -9,27 +9,27 @@ from proxy.config.places import Place
 from proxy.policy.settings import Address
 
 
-class Listener(NamedTuple):
+class OwnAddress(NamedTuple):
     key: str
     address: Address
     place: Place  # where it is written, or would be
 
 
-def check_clashes(listeners: list[Listener]) -> None:
+def check_clashes(listeners: list[OwnAddress]) -> None:
     for first, second in combinations(listeners, 2):
         if _clash(first.address, second.address) or _clash(second.address, first.address):
-            (second.place or first.place).fault(
+            (second.place or first.place).report(
                 f"{first.key} and {second.key} are both {first.address}; "
                 "give one of them another port"
             )
 
 
-def check_loops(targets: Iterable[Address], listeners: list[Listener], place: Place) -> None:
+def check_loops(targets: Iterable[Address], listeners: list[OwnAddress], place: Place) -> None:
     for target in targets:
         for key, own, _ in listeners:
             if reaches(target, own):
                 means = f"{key} or --{key}" if key in ("listen", "admin") else key
-                place.fault(
+                place.report(
                     f"is the proxy's own {key} address, {own}; "
                     f"name the service's address, or move the proxy with {means}"
                 )

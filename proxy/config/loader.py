@@ -10,10 +10,10 @@ from proxy.config.builders import Values
 from proxy.config.credentials import adds_credentials
 from proxy.config.deliveries import finish_deliveries
 from proxy.config.document import MAX_FILE_SIZE, Node, dotted, parse_document
-from proxy.config.faults import Fault, Faults, Invalid, PolicyError
-from proxy.config.listeners import Listener, check_clashes, check_loops
+from proxy.config.listeners import OwnAddress, check_clashes, check_loops
+from proxy.config.mistakes import Invalid, Mistake, Mistakes, PolicyError
 from proxy.config.overrides import NO_OVERRIDES, Overrides, override
-from proxy.config.places import Place, Refused, Source
+from proxy.config.places import Place, Source, Unusable
 from proxy.config.proxies import with_proxies
 from proxy.config.routes import RouteCompiler
 from proxy.config.services import ServiceReader
@@ -30,7 +30,7 @@ def read_policy(path: str) -> bytes:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_SIZE + 1)
     except OSError as error:
-        raise PolicyError([Fault(path, f"cannot read the policy: {error.strerror}")]) from None
+        raise PolicyError([Mistake(path, f"cannot read the policy: {error.strerror}")]) from None
     _check_size(data, path)
     return data
 
@@ -39,7 +39,7 @@ def read_recipe(name: str) -> bytes:
     try:
         return recipes.find(name).read_bytes()
     except Invalid as problem:
-        raise PolicyError([Fault("--recipe", f"{name!r} {problem}")]) from None
+        raise PolicyError([Mistake("--recipe", f"{name!r} {problem}")]) from None
 
 
 def load_policy(
@@ -62,24 +62,24 @@ def parse_policy(
     assumed_upstream: str | None = None,
 ) -> Settings:
     """`data` is None without a file. `assumed_upstream` serves where no top-level one is named."""
-    source = Source(path, environ, Faults())
+    source = Source(path, environ, Mistakes())
     _check_size(data or b"", path)
-    document = parse_document(data or b"", path, source.faults)
+    document = parse_document(data or b"", path, source.mistakes)
     if document.value is None:
         if not (overrides.upstream or assumed_upstream):
             if data is None:
                 fix = "give --upstream URL, --recipe NAME, or a policy file"
-                raise PolicyError([Fault("no upstream", fix)])
-            raise PolicyError([Fault(path, f"is empty; write {keys.FILE.example}", "", 1, 1)])
+                raise PolicyError([Mistake("no upstream", fix)])
+            raise PolicyError([Mistake(path, f"is empty; write {keys.FILE.example}", "", 1, 1)])
         document = Node({})
     override(document, overrides, assumed_upstream, environ)
     root = Place(source, document)
     try:
         settings = _assemble(keys.FILE.read(root), root)
-    except Refused:
-        raise PolicyError(source.faults) from None
-    if source.faults:
-        raise PolicyError(source.faults)
+    except Unusable:
+        raise PolicyError(source.mistakes) from None
+    if source.mistakes:
+        raise PolicyError(source.mistakes)
     return settings
 
 
@@ -92,15 +92,15 @@ def parse_address(text: str, environ: Mapping[str, str] = os.environ) -> Address
 
 def _check_size(data: bytes, path: str) -> None:
     if len(data) > MAX_FILE_SIZE:
-        raise PolicyError([Fault(path, "is over 4 MiB; move repeated keys into defaults")])
+        raise PolicyError([Mistake(path, "is over 4 MiB; move repeated keys into defaults")])
 
 
 def _read_flag(shape: Scalar, flag: str, text: str, environ: Mapping[str, str]) -> object:
-    source = Source(flag, environ, Faults())
+    source = Source(flag, environ, Mistakes())
     try:
         return shape.read(Place(source, Node(text, flag=flag)))
-    except Refused:
-        raise PolicyError(source.faults) from None
+    except Unusable:
+        raise PolicyError(source.mistakes) from None
 
 
 def _default_host(environ: Mapping[str, str]) -> str:
@@ -121,17 +121,17 @@ def _assemble(values: Values, root: Place) -> Settings:
     for service in services:
         for name, (upstream, place) in service.upstreams.items():
             if name != service.name and name in places:
-                places[name].fault(f"is a name in the service {service.name}; choose another")
+                places[name].report(f"is a name in the service {service.name}; choose another")
             written[name], places[name] = upstream, place
     upstreams = tuple(replace(upstream, name=name) for name, upstream in written.items())
-    if not root["upstream"] and not root.source.faults:
+    if not root["upstream"] and not root.source.mistakes:
         _check_leads_somewhere(values, bool(places), root)
 
     plain = ("trusted_proxies", "limits", "log", "shutdown", "deliveries", "fleet")
     changes = {
         name: inherit(getattr(_DEFAULTS, name), values[name]) for name in plain if name in values
     }
-    by_name = dict.fromkeys(places) | {each.name: each for each in upstreams}  # None if faulty
+    by_name = dict.fromkeys(places) | {each.name: each for each in upstreams}  # None if unusable
     routes = RouteCompiler(root, by_name).compile(services, values)
     settings = Settings(upstreams, routes, recipe_files=tuple(reader.files.items()), **changes)
     settings = finish_deliveries(_with_listeners(settings, values, root), root)
@@ -145,13 +145,13 @@ def _check_leads_somewhere(values: Values, has_upstreams: bool, root: Place) -> 
         return
     if values.get("services"):
         if root["defaults"].node.value:
-            root["defaults"].fault(
+            root["defaults"].report(
                 "has no effect, as services do not inherit it; move it into each"
             )
     elif has_upstreams:
-        root["upstreams"].fault("no route leads to these; add routes, or a top-level upstream")
+        root["upstreams"].report("no route leads to these; add routes, or a top-level upstream")
     elif not values.get("tcp") and not _sends_events(values):
-        root["upstream"].fault(f"is missing; write {keys.FILE.example}, or give --upstream")
+        root["upstream"].report(f"is missing; write {keys.FILE.example}, or give --upstream")
 
 
 def _sends_events(values: Values) -> bool:
@@ -161,14 +161,14 @@ def _sends_events(values: Values) -> bool:
 
 
 def _places_by_name(root: Place) -> dict[str, Place]:
-    """Of upstreams and services, faulty ones too: a route that names one is not at fault itself."""
+    """Of upstreams and services, even those with a mistake: a route may rightly name one."""
     places: dict[str, Place] = {}
     for home in (root["upstreams"], root["services"]):
         for name in home.node.value if isinstance(home.node.value, dict) else ():
             if name.strip() == DEFAULT_NAME:
-                home[name].fault("is the name of the top-level upstream; move it there")
+                home[name].report("is the name of the top-level upstream; move it there")
             elif name.strip() in places:
-                home[name].fault("is the name of one of upstreams too; choose another")
+                home[name].report("is the name of one of upstreams too; choose another")
             places[name.strip()] = home[name]
     return {DEFAULT_NAME: root["upstream"], **places} if root["upstream"] else places
 
@@ -177,7 +177,7 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     try:
         host = _default_host(root.source.environ)
     except PolicyError as error:
-        root.source.faults.extend(error.faults)
+        root.source.mistakes.extend(error.mistakes)
         host = _DEFAULTS.listen.host
     written = values.get("listen", {})
     listen = written.get("address", replace(settings.listen, host=""))
@@ -186,8 +186,8 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     if admin is True:
         admin = settings.admin and replace(settings.admin, host="")
     is_exposed = _with_host(listen, host) != listen and not is_loopback(host)
-    if is_exposed and adds_credentials(settings) and not root["listen"].faulty:
-        root["listen"].fault(
+    if is_exposed and adds_credentials(settings) and not root["listen"].has_mistake:
+        root["listen"].report(
             f"names no host, so {DEFAULT_HOST_VARIABLE} would lend this policy's credentials to "
             f"anyone who can connect; write listen: 127.0.0.1:{listen.port}, "
             f'or "{_with_host(listen, host)}" if that is meant'
@@ -197,16 +197,16 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     return replace(settings, listen=_with_host(listen, host), admin=admin, tcp=tuple(tcp))
 
 
-def _listeners(settings: Settings, tcp_places: list[Place], root: Place) -> list[Listener]:
-    """Without those that are faulty, for which a default stands in."""
+def _listeners(settings: Settings, tcp_places: list[Place], root: Place) -> list[OwnAddress]:
+    """Without those that have a mistake, for which a default stands in."""
     listeners = []
     if settings.upstreams or not (settings.tcp or settings.deliveries.endpoints):
-        listeners.append(Listener("listen", settings.listen, root["listen"]))
+        listeners.append(OwnAddress("listen", settings.listen, root["listen"]))
     if settings.admin:
-        listeners.append(Listener("admin", settings.admin, root["admin"]))
+        listeners.append(OwnAddress("admin", settings.admin, root["admin"]))
     for service, place in zip(settings.tcp, tcp_places, strict=True):
-        listeners.append(Listener(dotted(place["listen"].path), service.listen, place["listen"]))
-    return [each for each in listeners if not each.place.faulty]
+        listeners.append(OwnAddress(dotted(place["listen"].path), service.listen, place["listen"]))
+    return [each for each in listeners if not each.place.has_mistake]
 
 
 def _with_addresses_checked(

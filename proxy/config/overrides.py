@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from proxy.config.document import Node
-from proxy.config.faults import Fault, PolicyError, suggest
+from proxy.config.mistakes import Mistake, PolicyError, suggest
 from proxy.config.shapes import OFF
 
 # A URL has a colon before any =.
@@ -83,4 +83,4 @@ def _redirect(entries: _Entries, name: str, url: Node) -> None:
             known += names
     fix = suggest(name, known) if known else "give the URL alone"
     message = f"the name before = is not that of a service or an upstream; {fix}"
-    raise PolicyError([Fault(url.flag or "", message)])
+    raise PolicyError([Mistake(url.flag or "", message)])

@@ -1,4 +1,4 @@
-"""A place in the document: its value with the environment filled in, and a way to blame it."""
+"""A place in the document: its value with the environment filled in, and a way to report it."""
 
 import re
 from collections.abc import Mapping
@@ -6,24 +6,24 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from proxy.config.document import KeyPath, Node, dotted
-from proxy.config.faults import Fault, Faults
+from proxy.config.mistakes import Mistake, Mistakes
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 
 
-class Refused(Exception):
-    """This value is unusable and its fault is on record. Reading goes on with the next."""
+class Unusable(Exception):
+    """This value is unusable and its mistake is on record. Reading goes on with the next."""
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
     file: str
     environ: Mapping[str, str]
-    faults: Faults
+    mistakes: Mistakes
 
 
 class Place:
-    __slots__ = ("_children", "faulty", "key", "node", "parent", "path", "source")
+    __slots__ = ("_children", "has_mistake", "key", "node", "parent", "path", "source")
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Place:
         self.path = path
         self.parent = parent
         self.key = key or node
-        self.faulty = False  # here or further down; checks across keys then keep quiet
+        self.has_mistake = False  # here or further down; checks across keys then keep quiet
         self._children: dict[str, Place] = {}
 
     def __bool__(self) -> bool:
@@ -75,9 +75,9 @@ class Place:
         problems: list[str] = []
         text = _REFERENCE.sub(lambda reference: self._fill_in(reference, problems), written)
         for problem in problems:
-            self.fault(problem)
+            self.report(problem)
         if problems:
-            raise Refused
+            raise Unusable
         return text
 
     def _fill_in(self, reference: re.Match[str], problems: list[str]) -> str:
@@ -102,19 +102,19 @@ class Place:
             return "the value"
         return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
-    def fault(self, message: str, at: Node | None = None) -> None:
+    def report(self, message: str, at: Node | None = None) -> None:
         # A block starts on the line after its key, and the key is what the reader looks for.
         at = at or (self.node if isinstance(self.node.value, str) else self.key)
         place: Place | None = self
         while place is not None:
-            place.faulty = True
+            place.has_mistake = True
             place = place.parent
         if self.node.flag:
-            self.source.faults.add(Fault(self.node.flag, message))
+            self.source.mistakes.add(Mistake(self.node.flag, message))
         else:
             key = dotted(self.path)
-            self.source.faults.add(Fault(self.source.file, message, key, at.line, at.column))
+            self.source.mistakes.add(Mistake(self.source.file, message, key, at.line, at.column))
 
     def refuse(self, message: str) -> NoReturn:
-        self.fault(message)
-        raise Refused
+        self.report(message)
+        raise Unusable

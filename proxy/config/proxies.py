@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from proxy.config.addresses import is_loopback, parse_url, reaches
-from proxy.config.faults import Invalid
+from proxy.config.mistakes import Invalid
 from proxy.config.places import Place
 from proxy.config.shapes import OFF, ON, Scalar
 from proxy.policy.no_proxy import is_excepted
@@ -40,7 +40,7 @@ PROXY = Scalar(
 def through(proxy: Proxy | None, urls: tuple[Url, ...], place: Place) -> tuple[Url, ...]:
     """`urls` under the key `proxy`, which is at `place`."""
     if proxy and not any(url.secure for url in urls):
-        place.fault("has no effect on a plain URL; start the URL with https://")
+        place.report("has no effect on a plain URL; start the URL with https://")
     return tuple(replace(x, proxy=proxy, proxy_reason=BY_KEY) if x.secure else x for x in urls)
 
 
@@ -49,7 +49,7 @@ def with_proxies(upstream: Upstream, own: list[Address], place: Place) -> Upstre
     if not place["proxy"]:
         return replace(upstream, urls=tuple(_by_environment(x, own, place) for x in upstream.urls))
     if any(url.proxy and _is_among(url.proxy, own) for url in upstream.urls):
-        place["proxy"].fault("is this proxy's own address; name the forward proxy, or write off")
+        place["proxy"].report("is this proxy's own address; name the forward proxy, or write off")
     return upstream
 
 
@@ -79,7 +79,7 @@ def _by_environment(url: Url, own: list[Address], place: Place) -> Url:
         proxy = _proxy(text)
     except (Invalid, UnicodeError) as error:
         problem = error if isinstance(error, Invalid) else "is not valid text"
-        place.fault(f"{name} {problem}. To connect directly, write proxy: off or set NO_PROXY")
+        place.report(f"{name} {problem}. To connect directly, write proxy: off or set NO_PROXY")
         return url
     if _is_among(proxy, own):  # a sidecar often shares the environment of the app that uses it
         return replace(url, proxy_reason=f"{name} is this proxy's own address")

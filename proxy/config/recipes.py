@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from proxy.config.faults import Invalid, suggest
+from proxy.config.mistakes import Invalid, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel has a copy of their home in the checkout.

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from proxy.config import keys
 from proxy.config.builders import Values
 from proxy.config.deduplicate import check_deduplicate, with_store_found
-from proxy.config.faults import suggest
 from proxy.config.idempotency import alters_key, fallback_relies_on_key
 from proxy.config.inject import check_inject
+from proxy.config.mistakes import suggest
 from proxy.config.places import Place
 from proxy.config.reachability import EarlierRoutes
-from proxy.config.services import Service
+from proxy.config.services import MountedService
 from proxy.config.shapes import Patch, inherit
 from proxy.policy.durations import format_duration
 from proxy.policy.retry import passthrough_policy
@@ -72,7 +72,7 @@ class RouteCompiler:
         self._earlier = EarlierRoutes()
         self._lines: dict[str, int] = {}  # by name
 
-    def compile(self, services: list[Service], values: Values) -> tuple[Route, ...]:
+    def compile(self, services: list[MountedService], values: Values) -> tuple[Route, ...]:
         """Services come first, so that no wide route can take a request with their keys in it."""
         routes = [route for service in services for route in self._mounted(service)]
         changes, place = _written(values, "defaults"), self._root["defaults"]
@@ -82,12 +82,12 @@ class RouteCompiler:
             routes.append(self._rest(scope, place))
         return tuple(routes)
 
-    def _mounted(self, service: Service) -> list[Route]:
+    def _mounted(self, service: MountedService) -> list[Route]:
         layer, place = _Layer(Policy()), service.place
         for changes, written_at in service.defaults:
             layer = self._extend(layer, changes, written_at)
         if hidden_by := self._earlier.add(service.mount, place.key.line):
-            place.fault(
+            place.report(
                 f"can never match, as the service on line {hidden_by} takes its requests first; "
                 "give it another prefix or host"
             )
@@ -106,13 +106,13 @@ class RouteCompiler:
     ) -> Iterator[Route]:
         for values, place in written:
             # A misspelt key can widen a match, which would make sound routes look unreachable.
-            match_is_sound = not (place["match"] if place["match"] else place).faulty
+            match_is_sound = not (place["match"] if place["match"] else place).has_mistake
             route = self._route(values, place, scope)
             yield route
             self._check_key_arrives(route, place)
             hidden_by = earlier.add(route.match, place.key.line) if match_is_sound else None
             if hidden_by:
-                place.fault(
+                place.report(
                     f"can never match, as the route on line {hidden_by} takes its requests first; "
                     "move it above that one, or remove it"
                     if hidden_by not in self._service_lines(scope)
@@ -128,10 +128,10 @@ class RouteCompiler:
 
     def _claim_name(self, name: str, scope: _Scope, place: Place) -> None:
         if name == scope.label + DEFAULT_NAME and scope.upstream in self._upstreams:
-            place["name"].fault("default names the requests that match no route; choose another")
+            place["name"].report("default names the requests that match no route; choose another")
         elif name in self._lines:
             line = self._lines[name]
-            place["name"].fault(f"the route on line {line} has this name; choose another")
+            place["name"].report(f"the route on line {line} has this name; choose another")
         self._lines.setdefault(name, place.key.line)
 
     def _route(self, values: Values, place: Place, scope: _Scope) -> Route:
@@ -143,13 +143,13 @@ class RouteCompiler:
             self._check_upstream(upstream, place["upstream"])
         elif self._upstreams and upstream not in self._upstreams and not place["upstream"]:
             fix = suggest("", self._upstreams)
-            place.fault(f"has no upstream, and there is no top-level one; add upstream and {fix}")
-        if values.get("strip_prefix") and not match.prefix and not place["match"].faulty:
-            place["strip_prefix"].fault("has no prefix to strip; add match.prefix")
+            place.report(f"has no upstream, and there is no top-level one; add upstream and {fix}")
+        if values.get("strip_prefix") and not match.prefix and not place["match"].has_mistake:
+            place["strip_prefix"].report("has no prefix to strip; add match.prefix")
         if upstream in getattr(changes.get("fallback"), "names", ()):
-            place["fallback"]["upstream"].fault("is the route's own upstream; name another")
+            place["fallback"]["upstream"].report("is the route's own upstream; name another")
         if match.hosts and scope.mount.hosts:
-            place["match"]["host"].fault("is taken by the service's host; remove one of the two")
+            place["match"]["host"].report("is taken by the service's host; remove one of the two")
         if values.get("passthrough"):
             policy = _passthrough(scope.defaults, changes, place)
         else:
@@ -164,12 +164,12 @@ class RouteCompiler:
         policy: Policy = inherit(layer.policy, Patch(keys.POLICY, with_store_found(changes, place)))
         check_deduplicate(policy, changes, place)
         check_inject(policy, changes, place)
-        if policy.retry is NO_RETRY and not place["retry"].faulty:
+        if policy.retry is NO_RETRY and not place["retry"].has_mistake:
             if changes.get("hedge"):
-                place["hedge"].fault("a hedge is a retry, and retry is off; switch retry on")
+                place["hedge"].report("a hedge is a retry, and retry is off; switch retry on")
             if changes.get("breaker") and changes["breaker"].changes.get("max_wait"):
                 message = "callers are never held while retry is off; write 0, or switch retry on"
-                place["breaker"]["max_wait"].fault(message)
+                place["breaker"]["max_wait"].report(message)
         if isinstance(fallback := changes.get("fallback"), UpstreamFallback):
             for name in fallback.names:
                 self._check_upstream(name, place["fallback"]["upstream"])
@@ -178,7 +178,7 @@ class RouteCompiler:
         if policy.deliver and "deliver" in changes:
             _check_backoff(policy.deliver.backoff, place["deliver"]["backoff"])
             if not self._root["deliveries"]["store"]:
-                place["deliver"].fault("needs a store; add deliveries: {store: deliveries.db}")
+                place["deliver"].report("needs a store; add deliveries: {store: deliveries.db}")
         inherits_both = layer.breaker_without_retry and "retry" not in changes
         wrote_breaker = "breaker" in changes and policy.retry is NO_RETRY
         retry, backoff = _written(changes, "retry"), _written(changes, "backoff")
@@ -192,7 +192,7 @@ class RouteCompiler:
     def _check_key_arrives(self, route: Route, place: Place) -> None:
         for role, upstream in self._trusted_with_key(route):
             if alters_key(upstream):
-                place.fault(
+                place.report(
                     f"relies on Idempotency-Key, which the {role} {upstream.name} sets or removes, "
                     "so a write could run twice; take it out of set_headers and remove_headers"
                 )
@@ -212,14 +212,14 @@ class RouteCompiler:
             fix = "give the URL a name under upstreams, and write that name here"
         else:
             fix = suggest(name, self._upstreams)
-        place.fault(f"{place.quote(name)} is not the name of an upstream; {fix}")
+        place.report(f"{place.quote(name)} is not the name of an upstream; {fix}")
 
 
 def _passthrough(defaults: _Layer, changes: Values, place: Place) -> Policy:
     kept = ("timeout", "proxy_status")
     for name, value in changes.items():
         if name not in kept and value is not None and value is not NO_RETRY:
-            place[name].fault("has no effect with passthrough: on; remove one of the two")
+            place[name].report("has no effect with passthrough: on; remove one of the two")
     return passthrough_policy(inherit(defaults.policy, Patch(keys.POLICY, changes)))
 
 
@@ -229,9 +229,9 @@ def _written(changes: Values, block: str) -> Values:
 
 
 def _check_backoff(backoff: Backoff, place: Place) -> None:
-    if place["base"] and not place.faulty and backoff.base > backoff.max:
+    if place["base"] and not place.has_mistake and backoff.base > backoff.max:
         limit = format_duration(backoff.max)
-        place["base"].fault(f"is above max, which is {limit}, so it has no effect; raise max")
+        place["base"].report(f"is above max, which is {limit}, so it has no effect; raise max")
 
 
 def derive_name(match: Match) -> str:

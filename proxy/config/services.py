@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from proxy.config import keys, recipes
 from proxy.config.builders import Values, as_written, beside_policy, build_upstream
 from proxy.config.document import MAX_FILE_SIZE, Node, parse_document
-from proxy.config.faults import Invalid
 from proxy.config.http_values import PREFIX
-from proxy.config.places import Place, Refused
+from proxy.config.mistakes import Invalid
+from proxy.config.places import Place, Unusable
 from proxy.config.shapes import Block, Key, Patch
 from proxy.policy.settings import DEFAULT_NAME, Match, Upstream, UpstreamFallback
 
@@ -27,7 +27,7 @@ Written = tuple[Values, Place]
 
 
 @dataclass
-class Service:
+class MountedService:
     """The names of a recipe's upstreams are the whole policy's by now."""
 
     name: str
@@ -43,23 +43,23 @@ class ServiceReader:
         self.files: dict[str, bytes] = {}  # those that are named by their path
         self._size = 0
 
-    def read(self, written: tuple[tuple[str, Written], ...]) -> list[Service]:
+    def read(self, written: tuple[tuple[str, Written], ...]) -> list[MountedService]:
         """In the order of matching: the narrower mounts come first."""
         services = []
         for name, (values, place) in written:
-            if not place.faulty:
-                with suppress(Refused):
+            if not place.has_mistake:
+                with suppress(Unusable):
                     services.append(self._service(name, values, place))
         return sorted(services, key=lambda each: _width(each.mount))
 
-    def _service(self, name: str, values: Values, place: Place) -> Service:
-        service = Service(name, place, _mount(name, values, place))
+    def _service(self, name: str, values: Values, place: Place) -> MountedService:
+        service = MountedService(name, place, _mount(name, values, place))
         upstream = {key: value for key, value in values.items() if key in _UPSTREAM_FIELDS}
         if "recipe" in values:
             root = self._open(values["recipe"], place)
             recipe = _RECIPE.read(root)
-            if root.faulty:
-                raise Refused
+            if root.has_mistake:
+                raise Unusable
             upstream = recipe.get("upstream", {}) | upstream
             _take_recipe(service, recipe, root)
         service.upstreams[name] = build_upstream(upstream, place), place
@@ -85,7 +85,7 @@ class ServiceReader:
         if self._size > MAX_FILE_SIZE:
             place.refuse("takes the recipes past 4 MiB in all; use fewer or smaller ones")
         source = replace(place.source, file=path if is_path else f"recipe {recipe}")
-        document = parse_document(data, source.file, source.faults)
+        document = parse_document(data, source.file, source.mistakes)
         if document.value is None:
             place.refuse(f"{place.quote(recipe)} is empty; write {keys.FILE.example} in it")
         if is_path:
@@ -126,7 +126,7 @@ def _width(mount: Match) -> tuple[bool, bool, int]:
     return not mount.hosts, any(host.startswith("*") for host in mount.hosts), -len(mount.mount)
 
 
-def _take_recipe(service: Service, recipe: Values, root: Place) -> None:
+def _take_recipe(service: MountedService, recipe: Values, root: Place) -> None:
     def in_full(name: str) -> str:
         return service.name if name == DEFAULT_NAME else f"{service.name}/{name}"
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Protocol
 
-from proxy.config.faults import Invalid, closest, safe_key, suggest
-from proxy.config.places import Place, Refused
+from proxy.config.mistakes import Invalid, closest, safe_key, suggest
+from proxy.config.places import Place, Unusable
 
 ON = ("on", "true", "yes")
 OFF = ("off", "false", "no")
@@ -37,7 +37,7 @@ _POLICY_SYNONYMS = {
 
 class Shape(Protocol):
     def read(self, place: Place) -> Any:
-        """The value at `place`. Records every fault, and raises Refused if nothing is usable."""
+        """The value at `place`. Records every mistake, and raises Unusable if nothing is usable."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,17 +88,17 @@ class ListOf:
     def read(self, place: Place) -> Any:
         values = []
         for entry in [] if switch(place) is False else place.items():
-            with suppress(Refused):
+            with suppress(Unusable):
                 text = entry.text()
                 if text is None or not isinstance(self.item, Scalar):
                     values.append(self.item.read(entry))
                     continue
                 for word in self.split(text) or [text]:
-                    with suppress(Refused):
+                    with suppress(Unusable):
                         values.append(self.item.convert(word, entry))
         if self.needs_one and not values:
-            if place.faulty:
-                raise Refused
+            if place.has_mistake:
+                raise Unusable
             place.refuse("is empty, so it can never apply; list at least one")
         return self.collect(values)
 
@@ -124,7 +124,7 @@ class MapOf:
             if node.value is None and isinstance(self.value, Scalar):
                 # The name is not shown: after a stray comma it is the rest of a secret.
                 fix = f"write name: {self.value.example}, and quote a value that has a comma"
-                place.fault(f"this name has no value; {fix}", at=key)
+                place.report(f"this name has no value; {fix}", at=key)
                 continue
             identity = name.lower() if self.ignores_case else name
             try:
@@ -133,8 +133,8 @@ class MapOf:
                 lines[identity] = key.line
                 pairs.append((self.name(name), self.value.read(place[name])))
             except Invalid as problem:
-                place[name].fault(str(problem), at=key)
-            except Refused:
+                place[name].report(str(problem), at=key)
+            except Unusable:
                 pass
         return self.collect(pairs)
 
@@ -205,9 +205,9 @@ class Block:
             if key is None:
                 # A top-level `x-` key is a home for anchors, as in Compose files.
                 if place.path or not name.startswith("x-"):
-                    child.fault(f"unknown key; {self._fix_for(name, place)}", at=child.key)
+                    child.report(f"unknown key; {self._fix_for(name, place)}", at=child.key)
             elif child:
-                with suppress(Refused):
+                with suppress(Unusable):
                     values[key.field or name] = key.shape.read(child)
         return asdict(values[Key.WHOLE]) if Key.WHOLE in values else values
 

@@ -6,8 +6,8 @@ from urllib.parse import unquote_to_bytes
 
 from proxy.config.addresses import parse_host_and_port
 from proxy.config.builders import Values
-from proxy.config.faults import Invalid
-from proxy.config.places import Place, Refused
+from proxy.config.mistakes import Invalid
+from proxy.config.places import Place, Unusable
 from proxy.config.shapes import Scalar
 from proxy.policy.settings import Address, TcpScheme, TcpService, TcpUrl
 
@@ -51,8 +51,8 @@ URL = Scalar(_url, _EXAMPLE, str, secret=True)
 def build_service(values: Values, place: Place) -> tuple[TcpService, Place]:
     """Its place goes with it, for the checks between addresses."""
     for name, example in (("listen", "5432"), ("upstream", _EXAMPLE)):
-        if not place[name] and not place.faulty:
-            place.fault(f"has no {name}; add one like {name}: {example}")
-    if place.faulty:
-        raise Refused
+        if not place[name] and not place.has_mistake:
+            place.report(f"has no {name}; add one like {name}: {example}")
+    if place.has_mistake:
+        raise Unusable
     return TcpService(**values), place

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from proxy.config.faults import Invalid, suggest
+from proxy.config.mistakes import Invalid, suggest
 from proxy.config.shapes import OFF, ON, ListOf, Scalar
 from proxy.policy.durations import UNITS, format_duration, format_rate, parse_duration
 from proxy.policy.regexes import Regex

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from proxy.config import load_policy
-from proxy.config.faults import suggest
+from proxy.config.mistakes import suggest
 from proxy.lab.presets import Preset
 from proxy.policy import settings
 from proxy.policy.durations import format_duration

@@ -23,8 +23,8 @@ QUIET = b"log: {level: error, requests: off}"
 CALL_HEADER = "X-Demo-Call"
 
 
-class Lane:
-    """One set of callers, with an upstream to itself so that the lanes cannot affect each other."""
+class Side:
+    """One set of callers, with an upstream to itself so that the sides cannot affect each other."""
 
     def __init__(self, preset: Preset) -> None:
         scenario = preset.scenario()
@@ -79,15 +79,15 @@ class Lane:
         self.finished.append(call)
 
 
-async def play(preset: Preset, on_answer: Callable[[Lane, Lane], object]) -> tuple[Lane, Lane]:
-    """The direct lane comes first, then the proxied one."""
-    direct, proxied = Lane(preset), Lane(preset)
+async def play(preset: Preset, on_answer: Callable[[Side, Side], object]) -> tuple[Side, Side]:
+    """The direct side comes first, then the proxied one."""
+    direct, proxied = Side(preset), Side(preset)
     async with (
         direct.upstream,
         proxied.upstream,
         proxy_before(proxied.upstream, str(FREE_PORT), "off", QUIET) as proxy,
         asyncio.TaskGroup() as group,
     ):
-        for lane, address in ((direct, direct.upstream.address), (proxied, proxy.address)):
-            group.create_task(lane.run(address, lambda: on_answer(direct, proxied)))
+        for side, address in ((direct, direct.upstream.address), (proxied, proxy.address)):
+            group.create_task(side.run(address, lambda: on_answer(direct, proxied)))
     return direct, proxied

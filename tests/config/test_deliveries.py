@@ -23,7 +23,7 @@ def test_a_database_url_is_taken_as_apps_write_it(scheme):
 
 
 @pytest.mark.parametrize(
-    ("keys", "more", "fault"),
+    ("keys", "more", "mistake"),
     [
         ("endpoints: on", "", "needs a store"),
         ("api_token: t", "upstream: http://app", "needs a store"),
@@ -41,6 +41,6 @@ def test_a_database_url_is_taken_as_apps_write_it(scheme):
         ),
     ],
 )
-def test_a_fault_names_its_cause(keys, more, fault):
-    with pytest.raises(PolicyError, match=fault):
+def test_a_mistake_names_its_cause(keys, more, mistake):
+    with pytest.raises(PolicyError, match=mistake):
         load(keys, more)

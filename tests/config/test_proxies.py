@@ -84,7 +84,7 @@ def test_no_proxy_is_read_as_curl_reads_it(host, no_proxy, direct):
         ({"key": CORP, "url": "http://api.test"}, "has no effect on a plain URL"),
     ],
 )
-def test_a_proxy_that_cannot_be_used_is_a_fault_without_its_password(given, said):
+def test_a_proxy_that_cannot_be_used_is_a_mistake_without_its_password(given, said):
     with pytest.raises(PolicyError) as raised:
         proxy_for(**given)
     assert said in str(raised.value)

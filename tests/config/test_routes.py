@@ -118,12 +118,12 @@ def test_paths_are_spelt_as_matching_sees_them():
         ("methods: GET", "methods: PUT", "methods: [GET, PUT]"),
     ],
 )
-def test_a_route_whose_requests_are_all_taken_is_a_fault(matches):
+def test_a_route_whose_requests_are_all_taken_is_a_mistake(matches):
     with pytest.raises(PolicyError) as raised:
         matching(*matches)
-    (fault,) = raised.value.faults
-    assert fault.key == f"routes[{len(matches) - 1}]"
-    assert "can never match, as the route on line 5" in fault.message
+    (mistake,) = raised.value.mistakes
+    assert mistake.key == f"routes[{len(matches) - 1}]"
+    assert "can never match, as the route on line 5" in mistake.message
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_the_one_hidden_route_among_thousands_is_found():
     matches = [f"prefix: /p{n}" for n in range(1000)] + [f"query: {{a: {n}}}" for n in range(1000)]
     with pytest.raises(PolicyError) as raised:
         matching(*matches, "path: /p500/x")
-    assert [fault.key for fault in raised.value.faults] == ["routes[2000]"]
+    assert [mistake.key for mistake in raised.value.mistakes] == ["routes[2000]"]
 
 
 @pytest.mark.parametrize(

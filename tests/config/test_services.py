@@ -119,11 +119,11 @@ def test_a_flag_redirects_a_service_or_an_upstream_by_name(load, flags):
     ],
     ids=lambda value: value[:40],
 )
-def test_a_faulty_service_gets_one_fault_that_names_the_cause(load, text, recipe, message):
+def test_a_faulty_service_gets_one_mistake_that_names_the_cause(load, text, recipe, message):
     with pytest.raises(PolicyError) as raised:
         load(text, recipe)
-    (fault,) = raised.value.faults
-    assert message in str(fault)
+    (mistake,) = raised.value.mistakes
+    assert message in str(mistake)
 
 
 def test_a_flag_with_an_unknown_name_is_refused(load):

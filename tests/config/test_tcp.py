@@ -49,12 +49,12 @@ def to(url, listen=1):
         (f"{to('tcp://127.0.0.1:2')}, {to('tcp://a:1', 2)}", "own tcp[1].listen address"),
     ],
 )
-def test_each_mistake_is_one_fault_that_names_its_cause(entries, said):
+def test_each_mistake_is_one_mistake_that_names_its_cause(entries, said):
     with pytest.raises(PolicyError) as raised:
         parse_policy(f"tcp: [{entries}]".encode(), environ={})
-    (fault,) = map(str, raised.value.faults)
-    assert said in fault
-    assert "hunter2" not in fault
+    (mistake,) = map(str, raised.value.mistakes)
+    assert said in mistake
+    assert "hunter2" not in mistake
 
 
 @pytest.mark.parametrize("entry", [to("tcp://a:1", 8080), to("tcp://127.0.0.1:8080")])

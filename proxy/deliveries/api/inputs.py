@@ -12,8 +12,8 @@ from typing import TypeVar
 from aiohttp import web
 
 from proxy.config.deliveries import parse_exact_url
-from proxy.config.faults import Invalid
 from proxy.config.http_values import parse_header_value, parse_sent_name
+from proxy.config.mistakes import Invalid
 from proxy.config.values import parse_signing_key
 from proxy.policy.admission import Refused
 from proxy.policy.networks import may_dial

@@ -19,7 +19,7 @@ def faults(text, overrides=None, **environ):
     return str(raised.value).splitlines()
 
 
-def test_every_fault_comes_at_once_in_order_with_its_position():
+def test_every_mistake_comes_at_once_in_order_with_its_position():
     assert faults("defaults:\n  retry: {max_retires: 3}\n  backoff: {base: 5}\nupstream: ${U}") == [
         "p.yaml:2:11: defaults.retry.max_retires: unknown key; did you mean max_retries?",
         "p.yaml:3:19: defaults.backoff.base: '5' has no unit; "
@@ -92,10 +92,10 @@ def test_every_fault_comes_at_once_in_order_with_its_position():
         ("match: {headers: {a: 1, A: 2}}", "given twice"),
     ],
 )
-def test_a_doubtful_route_gets_one_fault_that_names_the_cause(written, message):
-    (fault,) = faults(f"upstream: http://app\nroutes:\n- {{{written}}}")
-    assert fault.startswith("p.yaml:3:")
-    assert message in fault
+def test_a_doubtful_route_gets_one_mistake_that_names_the_cause(written, message):
+    (mistake,) = faults(f"upstream: http://app\nroutes:\n- {{{written}}}")
+    assert mistake.startswith("p.yaml:3:")
+    assert message in mistake
 
 
 @pytest.mark.parametrize(
@@ -138,9 +138,9 @@ def test_a_doubtful_route_gets_one_fault_that_names_the_cause(written, message):
         ),
     ],
 )
-def test_a_doubtful_file_gets_one_fault_that_names_the_cause(text, message):
-    (fault,) = faults(text)
-    assert message in fault
+def test_a_doubtful_file_gets_one_mistake_that_names_the_cause(text, message):
+    (mistake,) = faults(text)
+    assert message in mistake
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_doubtful_file_gets_one_fault_that_names_the_cause(text, message):
         "upstream: http://a\ndeliveries: {store: d}\ndefaults: {deliver: {sign_with: hunter2}}",
     ],
 )
-def test_a_fault_never_shows_a_secret(text):
+def test_a_mistake_never_shows_a_secret(text):
     assert "hunter2" not in "".join(faults(text, SECRET="hunter2\nx"))
 
 
@@ -197,15 +197,15 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         ("[" * 1_000_000, "nest"),  # newer versions of libyaml stop first
         (ALIAS_BOMB, "too many values"),
         ("a: &a " + "x" * 2**20 + "\nb: [" + "*a," * 100 + "]", "too many values"),
-        ("a: 1\n" * 100_000, "stopped after 1000 faults"),
+        ("a: 1\n" * 100_000, "stopped after 1000 mistakes"),
     ],
-    ids=["size", "depth", "brackets", "aliases", "aliased text", "faults"],
+    ids=["size", "depth", "brackets", "aliases", "aliased text", "mistakes"],
 )
 def test_a_file_that_would_exhaust_the_loader_is_refused(text, message):
     assert message in faults(text)[0]
 
 
-def test_faults_are_the_same_without_libyaml(monkeypatch):
+def test_mistakes_are_the_same_without_libyaml(monkeypatch):
     text = "upstream: &u 'http://a'\nupstreams: {b: *u, b: ~}\nlisten: x\nadmin:"
     with_libyaml = faults(text)
     monkeypatch.setattr(document, "_Parser", yaml.BaseLoader)
@@ -238,7 +238,7 @@ def loads_or_is_refused(data):
     try:
         return bool(parse_policy(data, environ={"A": "\udcff"}).routes)
     except PolicyError as error:
-        return len(str(error).split("\n")) == len(error.faults) > 0
+        return len(str(error).split("\n")) == len(error.mistakes) > 0
 
 
 @seeded

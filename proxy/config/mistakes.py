@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-MAX_FAULTS = 1000
+MAX_MISTAKES = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class Mistake:
     source: str  # a file, a flag or an environment variable
     message: str
     key: str = ""
@@ -22,25 +22,31 @@ class Fault:
 
 
 class PolicyError(Exception):
-    def __init__(self, faults: Iterable[Fault]) -> None:
-        # A fault inside an anchor is met once for each alias, but needs fixing only once.
-        distinct: dict[tuple[object, ...], Fault] = {}
-        for fault in faults:
-            distinct.setdefault((fault.line, fault.column, fault.source, fault.message), fault)
-        self.faults = sorted(distinct.values(), key=lambda fault: (fault.line, fault.column))
-        super().__init__(self.faults)
+    def __init__(self, mistakes: Iterable[Mistake]) -> None:
+        # A mistake inside an anchor is met once for each alias, but needs fixing only once.
+        distinct: dict[tuple[object, ...], Mistake] = {}
+        for mistake in mistakes:
+            distinct.setdefault(
+                (mistake.line, mistake.column, mistake.source, mistake.message), mistake
+            )
+        self.mistakes = sorted(
+            distinct.values(), key=lambda mistake: (mistake.line, mistake.column)
+        )
+        super().__init__(self.mistakes)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.faults))
+        return "\n".join(map(str, self.mistakes))
 
 
-class Faults(list[Fault]):
-    """The faults found so far. A file that is no policy at all must not take minutes to refuse."""
+class Mistakes(list[Mistake]):
+    """Those found so far. A file that is no policy at all must not take minutes to refuse."""
 
-    def add(self, fault: Fault) -> None:
-        self.append(fault)
-        if len(self) >= MAX_FAULTS:
-            raise PolicyError([*self, Fault(fault.source, f"stopped after {MAX_FAULTS} faults")])
+    def add(self, mistake: Mistake) -> None:
+        self.append(mistake)
+        if len(self) >= MAX_MISTAKES:
+            raise PolicyError(
+                [*self, Mistake(mistake.source, f"stopped after {MAX_MISTAKES} mistakes")]
+            )
 
 
 class Invalid(Exception):
@@ -57,7 +63,7 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The likely fix for `word`, which is not among `choices`."""
-    choices = [choice for choice in choices if choice.isprintable()]  # a fault is one line
+    choices = [choice for choice in choices if choice.isprintable()]  # a mistake is one line
     if match := closest(word, choices):
         return f"did you mean {match}?"
     return f"choose from {', '.join(choices[:16])}{', ...' if len(choices) > 16 else ''}"
