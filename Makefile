@@ -24,7 +24,7 @@ bench: $(VENV)/.with-test ## Measure overhead and faults beside the installed pr
 	@bash .ci/install-programs wrk=wrk nginx=nginx-light h2load=nghttp2-client nghttpd=nghttp2-server
 	$(BIN)/python -m bench
 
-soak: $(VENV)/.with-run ## Run twenty minutes of mixed traffic, then each abuse and flood
+soak: $(VENV)/.with-test ## Run an hour of mixed traffic, then each abuse and flood; needs PostgreSQL
 	$(BIN)/python -m bench.soak $(ARGS)
 
 pins: $(BIN)/python ## Update the versions that the image installs

@@ -22,22 +22,22 @@ SPARE_FILES = 10
 class Rig:
     proxy: Server
 
-    def __init__(self, folder: Path, defaults: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, defaults: dict[str, Any], replicas: int = 1) -> None:
         self.wrong: list[str] = []
         self.port, self._admin_port = free_port(), free_port()
-        self.upstream = Upstream(self.wrong)
+        self.upstream = Upstream(self.wrong, replicas)
         self.callers = Callers(self.port, self.upstream, self.wrong)
         self._folder = folder
         self._defaults = defaults
         self._versions = itertools.count()
-        self.swap_in(self.policy(0))
+        self.swap_in(json.dumps(self.policy(0)))
         self.file = folder / "policy.yaml"
         self.file.symlink_to("..data/policy.yaml")
 
-    def policy(self, edition: int) -> str:
+    def policy(self, edition: int) -> dict[str, Any]:
         """Each edition renames a route, and every other one replaces the upstream's pool."""
         upstream = {
-            "url": f"http://{HOST}:{self.upstream.port}",
+            "url": [f"http://{HOST}:{port}" for port in self.upstream.ports],
             "pool_idle": f"{POOL_IDLE}s",
             "max_connection_age": f"{60 + edition // 2}s",
         }
@@ -47,8 +47,7 @@ class Rig:
             {"name": f"api-{edition}", "match": {"prefix": "/api"}},
         ]
         ports = {"listen": f"{HOST}:{self.port}", "admin": f"{HOST}:{self._admin_port}"}
-        policy = {"upstream": upstream, "defaults": self._defaults, "routes": routes}
-        return json.dumps(ports | policy)
+        return ports | {"upstream": upstream, "defaults": self._defaults, "routes": routes}
 
     def swap_in(self, text: str) -> None:
         current, link = self._folder / "..data", self._folder / "..next"
@@ -63,11 +62,11 @@ class Rig:
 
     def edit(self, edition: int) -> None:
         """One edit in five leaves the file empty or broken."""
-        self.swap_in({3: "", 8: "routes: [{"}.get(edition % 10, self.policy(edition)))
+        self.swap_in({3: "", 8: "routes: [{"}.get(edition % 10, json.dumps(self.policy(edition))))
 
     async def extend(self, upstreams: dict[str, str], *routes: dict[str, Any]) -> None:
         """Puts these in force, before the usual routes."""
-        policy, before = json.loads(self.policy(0)), (await self.status())["policy"]["version"]
+        policy, before = self.policy(0), (await self.status())["policy"]["version"]
         policy |= {"upstreams": upstreams, "routes": [*routes, *policy["routes"]]}
         self.swap_in(json.dumps(policy))
         while (now := (await self.status())["policy"])["version"] == before:
@@ -126,10 +125,10 @@ async def until(condition: Callable[[], object], seconds: float) -> None:
 
 
 @contextlib.asynccontextmanager
-async def rigged(defaults: dict[str, Any]) -> AsyncIterator[Rig]:
+async def rigged(make: Callable[[Path], Rig]) -> AsyncIterator[Rig]:
     """Ends by checking that the proxy has recovered, if it was not told to stop, and its log."""
     with scratch_folder() as folder:
-        rig = Rig(folder, defaults)
+        rig = make(folder)
         await rig.upstream.start()
         with serving([*(program(OURS) or [OURS]), "run", str(rig.file)], rig.port) as rig.proxy:
             await rig.expect_service("at the start")
