@@ -30,14 +30,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FLEET_PATIENCE = 0.5  # at the start, so that the first requests keep to a shared rate
+FLEET_WAIT = 0.5  # at the start, so that the first requests keep to a shared rate
 
 
 class Service:
-    dispatcher: "Dispatcher | None" = None  # from the first policy that needs it until the end
-    stores: "Stores | None" = None  # likewise
-    _api: "Api | None" = None  # likewise
-    tcp: "TcpPorts | None" = None  # likewise, from the first with `tcp`
+    # Each of these is imported and made for the first policy that needs it, and lasts to the end.
+    dispatcher: "Dispatcher | None" = None
+    stores: "Stores | None" = None
+    _api: "Api | None" = None
+    tcp: "TcpPorts | None" = None
 
     def __init__(self, settings: Settings) -> None:
         """Raises `SetupError`."""
@@ -82,7 +83,7 @@ class Service:
             raise
         if (fleet := self.runtime.fleet) is not None:
             with suppress(TimeoutError):
-                async with asyncio.timeout(FLEET_PATIENCE):
+                async with asyncio.timeout(FLEET_WAIT):
                     await fleet.tried.wait()
         open_ports()
         self.telemetry.ready = True
@@ -101,14 +102,14 @@ class Service:
     def apply(self, wanted: Settings) -> list[str]:
         """Switches policy, or raises `SetupError`. Gives the keys that need a restart."""
         old = self.settings
-        store = wanted.deliveries
+        deliveries = wanted.deliveries
         if self.dispatcher is not None:
-            store = replace(store, store=old.deliveries.store)
+            deliveries = replace(deliveries, store=old.deliveries.store)
         listen = old.listen if self._data else wanted.listen
         # An address that stays open until a restart keeps the protection that it was given.
         tls = wanted.listen_tls if wanted.listen == listen else old.listen_tls
         settings = _fitted(
-            replace(wanted, listen=listen, listen_tls=tls, admin=old.admin, deliveries=store)
+            replace(wanted, listen=listen, listen_tls=tls, admin=old.admin, deliveries=deliveries)
         )
         if wanted.listen != listen and may_lend_more(old, settings):
             raise SetupError(
@@ -132,7 +133,7 @@ class Service:
         unchanged = {
             "listen": wanted.listen == listen,
             "admin": wanted.admin == old.admin,
-            "deliveries.store": wanted.deliveries == store,
+            "deliveries.store": wanted.deliveries == deliveries,
         }
         return [key for key, same in unchanged.items() if not same]
 

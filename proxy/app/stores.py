@@ -17,7 +17,7 @@ from proxy.policy.stores import is_url
 from proxy.store.database import Away, StoreError
 from proxy.store.store import Store, open_store
 
-START_PATIENCE = 2.0
+START_WAIT = 2.0  # for each store to answer
 
 
 class Stores:
@@ -42,7 +42,7 @@ class Stores:
         try:
             for store in self._open.values():
                 with contextlib.suppress(Away, TimeoutError):
-                    async with asyncio.timeout(START_PATIENCE):
+                    async with asyncio.timeout(START_WAIT):
                         await store.reach()
         except StoreError as error:
             raise SetupError(str(error)) from None

@@ -48,7 +48,7 @@ def command(serve: bool, listen: str | None, admin: str | None, upstream_only: s
     console = Console(highlight=False, markup=False, emoji=False)
     try:
         if upstream_only is not None:
-            run_loop(_serve_upstream(console, _upstream_address(upstream_only)))
+            run_loop(_serve_upstream(console, parse_address(upstream_only, "--upstream-only")))
         elif serve:
             run_loop(_serve(console, listen or str(FREE_PORT), admin or str(FREE_PORT)))
         else:
@@ -58,13 +58,6 @@ def command(serve: bool, listen: str | None, admin: str | None, upstream_only: s
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-
-
-def _upstream_address(text: str) -> Address:
-    try:
-        return parse_address(text)
-    except PolicyError as error:
-        raise SetupError(f"--upstream-only: {error.mistakes[0].message}") from None
 
 
 async def _play(console: Console) -> Results:

@@ -1,10 +1,9 @@
 """`retry-proxy simulate`"""
 
 import json
-import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -17,6 +16,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from proxy.config import PolicyError
+from proxy.config.http_values import METHOD
+from proxy.config.mistakes import Invalid
+from proxy.config.shapes import Scalar
+from proxy.config.values import DURATION, SHARE
 from proxy.lab import contenders, terminal
 from proxy.lab.bounds import Bounds, Errors
 from proxy.lab.contenders import CannotSimulate, Contender
@@ -25,7 +28,7 @@ from proxy.lab.presets import PRESETS, Preset
 from proxy.lab.results import Result
 from proxy.lab.simulation import simulate
 from proxy.lab.variations import vary
-from proxy.policy.durations import format_duration, parse_duration
+from proxy.policy.durations import format_duration
 
 CONTENTION = "contention"
 CONTENTION_OPTIONS = {"clients", "trials"}
@@ -34,45 +37,37 @@ LONGEST = 86400
 FLEET_DELAY = 0.002
 
 
+def _as_in_a_policy(kind: Scalar, text: str) -> Any:
+    try:
+        return kind.parse(text)
+    except Invalid as problem:
+        raise ValueError(f"{text!r} {problem}") from None
+
+
+def _share(text: str) -> float:
+    return float(_as_in_a_policy(SHARE, text))
+
+
+def _method(text: str) -> str:
+    return str(_as_in_a_policy(METHOD, text))
+
+
 def _duration(text: str, least: float = 0.001) -> float:
-    seconds = parse_duration(text)
-    if seconds is None:
-        raise ValueError(f"{text!r} is not a duration; write one like 250ms, 3s or 1m30s")
+    seconds: float = _as_in_a_policy(DURATION, text)
     if not least <= seconds <= LONGEST:
         raise ValueError(f"must be from {format_duration(least)} to {format_duration(LONGEST)}")
     return seconds
 
 
-def _number(text: str) -> float:
-    """NaN, which is in no range, if `text` is no number."""
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
 def _positive(text: str, unit: str) -> float:
-    number = _number(text.removesuffix(unit))
-    if not 0.001 <= number <= 1e9:
-        raise ValueError(f"{text!r} is not a positive number; write one like 2.5 or 200{unit}")
-    return number
-
-
-def _share(text: str) -> float:
-    share = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
-    if not 0 <= share <= 1:
-        raise ValueError(f"{text!r} is not a share; write one like 25% or 0.25")
-    return share
+    with suppress(ValueError):
+        if 0.001 <= (number := float(text.removesuffix(unit))) <= 1e9:
+            return number
+    raise ValueError(f"{text!r} is not a positive number; write one like 2.5 or 200{unit}")
 
 
 def _errors(text: str) -> Errors:
     return Errors(int(text), False) if text.isdecimal() else Errors(_share(text), True)
-
-
-def _method(text: str) -> str:
-    if not (text.isascii() and text.isalpha()):
-        raise ValueError(f"{text!r} is not a method; write one like GET or POST")
-    return text.upper()
 
 
 _time = partial(click.option, type=_duration, metavar="TIME")

@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 import click
 
-from proxy.config import Overrides, PolicyError, load_policy, parse_address
-from proxy.policy.settings import Address, Settings
+from proxy.config import Overrides, PolicyError, load_policy, parse_admin
+from proxy.policy.settings import Address
 
 PATIENCE = 3.0
 LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}  # `::` serves both families
@@ -58,15 +58,11 @@ def command(admin: str | None, path: str | None, token: str | None, quiet: bool)
 
 
 def _find(admin: str | None) -> Address:
-    address = Settings((), ()).admin
-    if admin and admin.lower() in ("off", "false"):
-        address = None
-    elif admin:
-        try:
-            address = parse_address(admin)
-        except PolicyError as error:
-            sys.exit(str(error))
-    elif policy := os.environ.get("RETRY_PROXY_POLICY"):
+    try:
+        address = parse_admin(admin or "on")
+    except PolicyError as error:
+        sys.exit(str(error))
+    if not admin and (policy := os.environ.get("RETRY_PROXY_POLICY")):
         with contextlib.suppress(PolicyError):  # a proxy that refused this file is still healthy
             upstreams = [os.environ.get("RETRY_PROXY_UPSTREAM", "")]
             address = load_policy(policy, Overrides().with_upstreams(upstreams)).admin

@@ -3,7 +3,14 @@
 bytes -> document (YAML with positions) -> keys (each value checked) -> loader (keys together)
 """
 
-from proxy.config.loader import load_policy, parse_address, parse_policy, read_policy, read_recipe
+from proxy.config.loader import (
+    load_policy,
+    parse_address,
+    parse_admin,
+    parse_policy,
+    read_policy,
+    read_recipe,
+)
 from proxy.config.mistakes import Mistake, PolicyError
 from proxy.config.overrides import Overrides
 
@@ -13,6 +20,7 @@ __all__ = [
     "PolicyError",
     "load_policy",
     "parse_address",
+    "parse_admin",
     "parse_policy",
     "read_policy",
     "read_recipe",

@@ -1,6 +1,7 @@
 """Blocks whose keys make one value together, and the rules between those keys."""
 
 import os
+from base64 import b64encode
 from typing import Any
 
 from proxy.config.places import Place, Unusable
@@ -46,9 +47,7 @@ def build_tls(values: Values, place: Place) -> Tls:
 def build_listen_tls(values: Values, place: Place) -> ListenTls:
     _find_files(values, place)
     if "cert_file" not in values:
-        if not place.has_mistake:
-            place.report("has no certificate; add one like cert_file: cert.pem")
-        raise Unusable
+        place.refuse_without("cert_file", "cert.pem")
     return ListenTls(**values)
 
 
@@ -64,18 +63,14 @@ def _find_files(values: Values, place: Place) -> None:
 
 def build_health_check(values: Values, place: Place) -> HealthCheck:
     if "path" not in values:
-        if not place.has_mistake:
-            place.report("has no path; add one like path: /healthz")
-        raise Unusable
+        place.refuse_without("path", "/healthz")
     return HealthCheck(**values)
 
 
 def build_upstream(values: Values, place: Place) -> Upstream:
     """The upstream still lacks its name."""
     if "urls" not in values:
-        if not place.has_mistake:
-            place.report("has no url; add one like url: http://127.0.0.1:8000")
-        raise Unusable
+        place.refuse_without("url", "http://127.0.0.1:8000")
     written = values["urls"]
     values["urls"] = tuple(dict.fromkeys(entry.url for entry in written))
     if len(set(map(str, values["urls"]))) < len(values["urls"]):
@@ -83,8 +78,6 @@ def build_upstream(values: Values, place: Place) -> Upstream:
     if len({entry.login for entry in written}) > 1:
         place.report("its URLs differ in user or password; give all of them the same")
     elif login := written[0].login:
-        from base64 import b64encode
-
         headers = values.get("set_headers", ())
         if any(name.lower() == b"authorization" for name, _ in headers):
             place["set_headers"].report("sets Authorization, as the URL's user does; keep one")
@@ -113,9 +106,7 @@ def build_condition(values: Values, place: Place) -> Condition:
 
 def build_header_wait(values: Values, place: Place) -> HeaderWait:
     if "header" not in values:
-        if not place.has_mistake:
-            place.report("names no header; add one like header: x-ratelimit-reset")
-        raise Unusable
+        place.refuse_without("header", "x-ratelimit-reset")
     return HeaderWait(**values)
 
 

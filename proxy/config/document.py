@@ -1,18 +1,17 @@
-"""YAML as a tree of text with positions. Nothing is guessed from how a value looks.
+"""Reads YAML into a tree of `Node`s. Nothing is guessed from how a value looks.
 
 The tree is built here from the parser's events, because libyaml's own composer recurses in C,
 where deep nesting ends the process.
 """
 
 import re
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import yaml
 
-from proxy.config.mistakes import Mistake, Mistakes, PolicyError, safe_key
+from proxy.config.mistakes import Mistake, Mistakes, PolicyError
+from proxy.config.nodes import KeyPath, Node, dotted
 
-MAX_FILE_SIZE = 4 * 1024 * 1024
 MAX_DEPTH = 32
 # A node weighs its text plus NODE_WEIGHT, and an alias weighs as much as what it stands for.
 NODE_WEIGHT = 32
@@ -25,21 +24,6 @@ _TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}"
     for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")
 }
-
-KeyPath = tuple[str | int, ...]
-
-
-@dataclass(slots=True)
-class Node:
-    value: "str | list[Node] | dict[str, tuple[Node, Node]] | None"  # name -> (key, value)
-    line: int = 1
-    column: int = 1
-    flag: str | None = None  # the flag or variable that gave the value, if the file did not
-
-
-def dotted(path: KeyPath) -> str:
-    parts = (f"[{step}]" if isinstance(step, int) else f".{safe_key(step)}" for step in path)
-    return "".join(parts).removeprefix(".")
 
 
 def parse_document(data: bytes, file: str, mistakes: Mistakes) -> Node:

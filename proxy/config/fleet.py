@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from proxy.config.addresses import parse_host_and_port
 from proxy.config.builders import Values
 from proxy.config.mistakes import Invalid
-from proxy.config.places import Place, Unusable
+from proxy.config.places import Place
 from proxy.config.shapes import Scalar
 from proxy.policy.settings import Address, Fleet, FleetUrl
 
@@ -36,9 +36,7 @@ URL = Scalar(_url, _EXAMPLE, str, secret=True)
 
 def build_fleet(values: Values, place: Place) -> Fleet:
     if "url" not in values:
-        if not place.has_mistake:
-            place.report(f"has no url; add one like url: {_EXAMPLE}")
-        raise Unusable
+        place.refuse_without("url", _EXAMPLE)
     fleet = Fleet(**values)
     if place["tls"].node.value and not fleet.url.secure:
         place["tls"].report("has no effect on a plain URL; start the URL with rediss://")

@@ -3,15 +3,16 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from proxy.config import keys, recipes
-from proxy.config.addresses import LISTEN, SERVER_NAME, is_loopback
+from proxy.config.addresses import ADMIN, LISTEN, SERVER_NAME, is_loopback
 from proxy.config.builders import Values
 from proxy.config.credentials import adds_credentials
 from proxy.config.deliveries import finish_deliveries
-from proxy.config.document import MAX_FILE_SIZE, Node, dotted, parse_document
 from proxy.config.listeners import OwnAddress, check_clashes, check_loops
 from proxy.config.mistakes import Invalid, Mistake, Mistakes, PolicyError
+from proxy.config.nodes import MAX_FILE_SIZE, Node, dotted
 from proxy.config.overrides import NO_OVERRIDES, Overrides, override
 from proxy.config.places import Place, Source, Unusable
 from proxy.config.proxies import with_proxies
@@ -64,7 +65,7 @@ def parse_policy(
     """`data` is None without a file. `assumed_upstream` serves where no top-level one is named."""
     source = Source(path, environ, Mistakes())
     _check_size(data or b"", path)
-    document = parse_document(data or b"", path, source.mistakes)
+    document = Node(None) if data is None else source.parse(data)
     if document.value is None:
         if not (overrides.upstream or assumed_upstream):
             if data is None:
@@ -83,11 +84,14 @@ def parse_policy(
     return settings
 
 
-def parse_address(text: str, environ: Mapping[str, str] = os.environ) -> Address:
+def parse_address(text: str, flag: str, environ: Mapping[str, str] = os.environ) -> Address:
+    """An address to listen on, given by `flag`."""
+    return _with_host(_read_flag(LISTEN, flag, text, environ), _default_host(environ))
+
+
+def parse_admin(text: str, environ: Mapping[str, str] = os.environ) -> Address | None:
     """The value of `--admin`, read as `run` would."""
-    address = _read_flag(LISTEN, "--admin", text, environ)
-    assert isinstance(address, Address)
-    return _with_host(address, _default_host(environ))
+    return _admin_address(_read_flag(ADMIN, "--admin", text, environ), _default_host(environ))
 
 
 def _check_size(data: bytes, path: str) -> None:
@@ -95,7 +99,7 @@ def _check_size(data: bytes, path: str) -> None:
         raise PolicyError([Mistake(path, "is over 4 MiB; move repeated keys into defaults")])
 
 
-def _read_flag(shape: Scalar, flag: str, text: str, environ: Mapping[str, str]) -> object:
+def _read_flag(shape: Scalar, flag: str, text: str, environ: Mapping[str, str]) -> Any:
     source = Source(flag, environ, Mistakes())
     try:
         return shape.read(Place(source, Node(text, flag=flag)))
@@ -110,6 +114,12 @@ def _default_host(environ: Mapping[str, str]) -> str:
 
 def _with_host(address: Address, host: str) -> Address:
     return address if address.host or address.socket_path else replace(address, host=host)
+
+
+def _admin_address(written: Address | bool, host: str) -> Address | None:
+    if isinstance(written, Address):
+        return _with_host(written, host)
+    return _DEFAULTS.admin and replace(_DEFAULTS.admin, host=host) if written else None
 
 
 def _assemble(values: Values, root: Place) -> Settings:
@@ -182,9 +192,6 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
     written = values.get("listen", {})
     listen = written.get("address", replace(settings.listen, host=""))
     settings = replace(settings, listen_tls=written.get("tls"))
-    admin = values.get("admin", True)
-    if admin is True:
-        admin = settings.admin and replace(settings.admin, host="")
     is_exposed = _with_host(listen, host) != listen and not is_loopback(host)
     if is_exposed and adds_credentials(settings) and not root["listen"].has_mistake:
         root["listen"].report(
@@ -192,7 +199,7 @@ def _with_listeners(settings: Settings, values: Values, root: Place) -> Settings
             f"anyone who can connect; write listen: 127.0.0.1:{listen.port}, "
             f'or "{_with_host(listen, host)}" if that is meant'
         )
-    admin = _with_host(admin, host) if admin else None
+    admin = _admin_address(values.get("admin", True), host)
     tcp = (replace(each, listen=_with_host(each.listen, host)) for each, _ in values.get("tcp", ()))
     return replace(settings, listen=_with_host(listen, host), admin=admin, tcp=tuple(tcp))
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from proxy.config.document import Node
 from proxy.config.mistakes import Mistake, PolicyError, suggest
+from proxy.config.nodes import Node
 from proxy.config.shapes import OFF
 
 # A URL has a colon before any =.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
-from proxy.config.document import KeyPath, Node, dotted
 from proxy.config.mistakes import Mistake, Mistakes
+from proxy.config.nodes import KeyPath, Node, dotted
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*))?\})?")
 
@@ -20,6 +20,11 @@ class Source:
     file: str
     environ: Mapping[str, str]
     mistakes: Mistakes
+
+    def parse(self, data: bytes) -> Node:
+        from proxy.config.document import parse_document  # a run with no file needs no PyYAML
+
+        return parse_document(data, self.file, self.mistakes)
 
 
 class Place:
@@ -117,4 +122,10 @@ class Place:
 
     def refuse(self, message: str) -> NoReturn:
         self.report(message)
+        raise Unusable
+
+    def refuse_without(self, name: str, example: str) -> NoReturn:
+        """For a block that lacks the key `name`. A mistake inside it may be why, and is enough."""
+        if not self.has_mistake:
+            self.report(f"has no {name}; add one like {name}: {example}")
         raise Unusable

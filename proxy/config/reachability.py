@@ -23,28 +23,35 @@ _ANY_SEGMENT, _BELOW, _EXACT, _ANY_METHOD = object(), object(), object(), object
 _REGEXES_TRIED = 50  # at each branch; expressions cannot be indexed any further
 
 
+class Taker(NamedTuple):
+    """A route or service that takes requests."""
+
+    line: int
+    is_service: bool = False
+
+
 class _Search(NamedTuple):
     regex: Regex
     mount: str
 
 
 class _Branch:
-    __slots__ = ("lines", "regexes", "steps")
+    __slots__ = ("regexes", "steps", "takers")
 
     def __init__(self) -> None:
         self.steps: dict[Hashable, _Branch] = {}
         self.regexes: list[_Search] = []  # those among `steps`
-        self.lines: dict[object, int] = {}  # by method, of the first route that ends here
+        self.takers: dict[object, Taker] = {}  # by method, the first that ends here
 
 
 class EarlierRoutes:
     def __init__(self) -> None:
         self._root = _Branch()
 
-    def add(self, match: Match, line: int) -> int | None:
-        """Records `match`. Returns the line of an earlier route if nothing is left for it."""
+    def add(self, match: Match, taker: Taker) -> Taker | None:
+        """Records `match`. Returns an earlier taker if nothing is left for it."""
         hosts = match.hosts or (None,)
-        takers = [self._hidden_by(match, host) for host in hosts]
+        earlier = [self._hidden_by(match, host) for host in hosts]
         segments, end = _path_steps(match)
         for host in hosts:
             branch = self._root
@@ -55,20 +62,20 @@ class EarlierRoutes:
                         branch.regexes.append(step)
                 branch = branch.steps[step]
             for method in match.methods or [_ANY_METHOD]:
-                branch.lines.setdefault(method, line)
-        return min(filter(None, takers)) if all(takers) else None
+                branch.takers.setdefault(method, taker)
+        return min(filter(None, earlier)) if all(earlier) else None
 
-    def _hidden_by(self, match: Match, host: str | None) -> int | None:
+    def _hidden_by(self, match: Match, host: str | None) -> Taker | None:
         wider = _wider_paths(_follow([self._root], *_wider_hosts(host)), match)
         for kind, name, value in _conditions(match):
             wider += _follow(wider, *{(kind, name, value), (kind, name, ANY_VALUE)})
-        lines = []
+        firsts = []
         for method in match.methods or [_ANY_METHOD]:
-            takers = [b.lines[m] for b in wider for m in (method, _ANY_METHOD) if m in b.lines]
+            takers = [b.takers[m] for b in wider for m in (method, _ANY_METHOD) if m in b.takers]
             if not takers:
                 return None
-            lines.append(min(takers))
-        return min(lines)
+            firsts.append(min(takers))
+        return min(firsts)
 
 
 def _wider_hosts(host: str | None) -> set[str | None]:

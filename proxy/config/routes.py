@@ -10,7 +10,7 @@ from proxy.config.idempotency import alters_key, fallback_relies_on_key
 from proxy.config.inject import check_inject
 from proxy.config.mistakes import suggest
 from proxy.config.places import Place
-from proxy.config.reachability import EarlierRoutes
+from proxy.config.reachability import EarlierRoutes, Taker
 from proxy.config.services import MountedService
 from proxy.config.shapes import Patch, inherit
 from proxy.policy.durations import format_duration
@@ -86,10 +86,10 @@ class RouteCompiler:
         layer, place = _Layer(Policy()), service.place
         for changes, written_at in service.defaults:
             layer = self._extend(layer, changes, written_at)
-        if hidden_by := self._earlier.add(service.mount, place.key.line):
+        if hidden_by := self._earlier.add(service.mount, Taker(place.key.line, is_service=True)):
             place.report(
-                f"can never match, as the service on line {hidden_by} takes its requests first; "
-                "give it another prefix or host"
+                f"can never match, as the service on line {hidden_by.line} takes its requests "
+                "first; give it another prefix or host"
             )
         scope = _Scope(layer, service.name, service.mount, f"{service.name}/")
         self._lines[scope.label + DEFAULT_NAME] = place.key.line
@@ -110,21 +110,11 @@ class RouteCompiler:
             route = self._route(values, place, scope)
             yield route
             self._check_key_arrives(route, place)
-            hidden_by = earlier.add(route.match, place.key.line) if match_is_sound else None
+            hidden_by = earlier.add(route.match, Taker(place.key.line)) if match_is_sound else None
             if hidden_by:
-                place.report(
-                    f"can never match, as the route on line {hidden_by} takes its requests first; "
-                    "move it above that one, or remove it"
-                    if hidden_by not in self._service_lines(scope)
-                    else f"can never match, as the service on line {hidden_by} takes its requests; "
-                    "change that service's defaults, or a copy of its recipe"
-                )
+                place.report(_why_unreachable(hidden_by))
             if "name" in values or (match_is_sound and not hidden_by):
                 self._claim_name(route.name, scope, place)
-
-    def _service_lines(self, scope: _Scope) -> list[int]:
-        entries = None if scope.label else self._root["services"].node.value
-        return [key.line for key, _ in entries.values()] if isinstance(entries, dict) else []
 
     def _claim_name(self, name: str, scope: _Scope, place: Place) -> None:
         if name == scope.label + DEFAULT_NAME and scope.upstream in self._upstreams:
@@ -213,6 +203,18 @@ class RouteCompiler:
         else:
             fix = suggest(name, self._upstreams)
         place.report(f"{place.quote(name)} is not the name of an upstream; {fix}")
+
+
+def _why_unreachable(taker: Taker) -> str:
+    if taker.is_service:
+        return (
+            f"can never match, as the service on line {taker.line} takes its requests; "
+            "change that service's defaults, or a copy of its recipe"
+        )
+    return (
+        f"can never match, as the route on line {taker.line} takes its requests first; "
+        "move it above that one, or remove it"
+    )
 
 
 def _passthrough(defaults: _Layer, changes: Values, place: Place) -> Policy:

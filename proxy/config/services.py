@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from proxy.config import keys, recipes
 from proxy.config.builders import Values, as_written, beside_policy, build_upstream
-from proxy.config.document import MAX_FILE_SIZE, Node, parse_document
 from proxy.config.http_values import PREFIX
 from proxy.config.mistakes import Invalid
+from proxy.config.nodes import MAX_FILE_SIZE, Node
 from proxy.config.places import Place, Unusable
 from proxy.config.shapes import Block, Key, Patch
 from proxy.policy.settings import DEFAULT_NAME, Match, Upstream, UpstreamFallback
@@ -85,7 +85,7 @@ class ServiceReader:
         if self._size > MAX_FILE_SIZE:
             place.refuse("takes the recipes past 4 MiB in all; use fewer or smaller ones")
         source = replace(place.source, file=path if is_path else f"recipe {recipe}")
-        document = parse_document(data, source.file, source.mistakes)
+        document = source.parse(data)
         if document.value is None:
             place.refuse(f"{place.quote(recipe)} is empty; write {keys.FILE.example} in it")
         if is_path:

@@ -8,31 +8,11 @@ from typing import Any, ClassVar, Protocol
 
 from proxy.config.mistakes import Invalid, closest, safe_key, suggest
 from proxy.config.places import Place, Unusable
+from proxy.config.synonyms import hint_for
 
 ON = ("on", "true", "yes")
 OFF = ("off", "false", "no")
 NEVER: Any = object()  # as `Block.off`: the block cannot be switched off
-
-# What other proxies and libraries call our keys.
-_SYNONYMS = {
-    "max_retries": ("retries", "num_retries"),
-    "statuses": ("on", "retry_on", "codes", "status_codes"),
-    "base": ("initial", "min", "delay"),
-    "max": ("cap",),
-    "factor": ("multiplier",),
-    "attempt": ("per_try", "read"),
-    "listen": ("port", "bind"),
-}
-# These mean the same wherever they are written.
-_POLICY_SYNONYMS = {
-    "timeout.attempt": ("per_try_timeout", "attempt_timeout", "try_timeout"),
-    "backoff.base": ("initial_interval", "base_interval", "initial_backoff", "initial_delay"),
-    "backoff.max": ("max_interval", "max_backoff", "max_delay"),
-    "backoff.factor": ("backoff_multiplier", "backoff_coefficient"),
-    "backoff": ("backoff", "retry_back_off"),
-    "breaker": ("circuit_breaker", "circuit_breakers"),
-    "retry.max_retries": ("attempts", "max_attempts", "maximum_attempts", "tries"),
-}
 
 
 class Shape(Protocol):
@@ -216,11 +196,8 @@ class Block:
             return "it has a no-break space; type an ordinary one"
         if safe_key(name).removesuffix("...") in self.keys and ":" in name:
             return "put a space after the colon"
-        for key, synonyms in _SYNONYMS.items():
-            if name in synonyms and key in self.keys:
-                return f"did you mean {key}?"
-        if (fix := self._fix_for_policy_key(name, place)) is not None:
-            return fix
+        if hint := hint_for(name, place.path[-1] if place.path else None, self.keys):
+            return hint
         homes = [path for path, _ in self.walk() if path[-1] == name]
         near = closest(name, self.keys)
         if homes and not (near and near.startswith(name)):
@@ -231,23 +208,6 @@ class Block:
                 f"if it is part of the value before it, quote that; else {suggest('', self.keys)}"
             )
         return suggest(name, self.keys)
-
-    def _fix_for_policy_key(self, name: str, place: Place) -> str | None:
-        word = re.sub("(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-        meant = next((key for key, names in _POLICY_SYNONYMS.items() if word in names), None)
-        if meant is None:
-            return None
-        (block, _, inner), here = meant.partition("."), place.path[-1] if place.path else None
-        fix = f"did you mean {meant}?"
-        if here == block and inner:
-            fix = f"did you mean {inner}?"
-        elif here in ("retry", "backoff", "timeout"):
-            fix += f" {block} goes beside {here}, not inside it."
-        elif block not in self.keys:
-            fix = f"did you mean defaults.{meant}?" if "defaults" in self.keys else fix
-        if inner == "max_retries":
-            fix += " It leaves out the first attempt, so 3 attempts are max_retries: 2."
-        return fix
 
     def walk(self) -> Iterator[tuple[tuple[str, ...], Key]]:
         """Every key in this block and in the blocks directly or indirectly under it."""

@@ -51,8 +51,8 @@ URL = Scalar(_url, _EXAMPLE, str, secret=True)
 def build_service(values: Values, place: Place) -> tuple[TcpService, Place]:
     """Its place goes with it, for the checks between addresses."""
     for name, example in (("listen", "5432"), ("upstream", _EXAMPLE)):
-        if not place[name] and not place.has_mistake:
-            place.report(f"has no {name}; add one like {name}: {example}")
+        if not place[name]:
+            place.refuse_without(name, example)
     if place.has_mistake:
         raise Unusable
     return TcpService(**values), place

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from base64 import b64decode
 from dataclasses import replace
 from typing import Any
 
@@ -143,7 +144,7 @@ def _format_rate(per_second: float | None) -> str:
 
 def _share(text: str) -> float:
     amount = text.strip().removesuffix("%").strip()
-    if re.fullmatch(_DECIMAL, amount):
+    if re.fullmatch(_NUMBER, amount):
         share = float(amount) / (100 if "%" in text else 1)
         if 0 <= share <= 1:
             return share
@@ -190,8 +191,6 @@ def parse_regex(text: str) -> Regex:
 
 
 def parse_signing_key(text: str) -> bytes:
-    from base64 import b64decode
-
     encoded = text.strip().removeprefix("whsec_").rstrip("=")
     is_base64 = re.fullmatch(r"[A-Za-z0-9+/]+", encoded) and len(encoded) % 4 != 1
     if not text.strip().startswith("whsec_") or not is_base64:
@@ -205,7 +204,7 @@ POSITIVE_DURATION = replace(DURATION, parse=_positive_duration)
 INTERVAL = replace(DURATION, parse=_interval)
 TIMEOUT = or_off(DURATION)
 RATE = Scalar(_rate, "100/s", _format_rate, words=("adaptive", *ON), pattern=r"[0-9._ ]+/.+")
-SHARE = Scalar(_share, "30%", lambda x: f"{100 * x:g}%", pattern=f"{_DECIMAL} *%?", bounds=(0, 1))
+SHARE = Scalar(_share, "30%", lambda x: f"{100 * x:g}%", pattern=f"{_NUMBER} *%?", bounds=(0, 1))
 HEDGE_AFTER = Scalar(
     _hedge_after, "p95", _format_hedge, pattern=f"[pP]{_DECIMAL}|{_DURATION}", bounds=(0, 0)
 )

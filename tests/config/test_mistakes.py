@@ -32,6 +32,9 @@ def test_every_mistake_comes_at_once_in_order_with_its_position():
     ("written", "message"),
     [
         ("retry: {on: 503}", "retry.on: unknown key; did you mean statuses?"),
+        ("retry: {delay: 1s}", "did you mean backoff.base? backoff goes beside retry"),
+        ("retries: 3", "did you mean retry.max_retries?"),
+        ("budget: {min: 1}", "choose from ratio, min_per_second"),
         ("per_try_timeout: 1s", "did you mean timeout.attempt?"),
         ("retry: {perTryTimeout: 1s}", "timeout.attempt? timeout goes beside retry, not inside"),
         ("backoff: {initial_interval: 1s}", "did you mean base?"),

@@ -107,6 +107,11 @@ def test_a_flag_redirects_a_service_or_an_upstream_by_name(load, flags):
         ("services: {a: 'http://a', b: {url: 'http://b', prefix: /a}}", "", "can never match"),
         ("services: {a: 'http://a'}\ndefaults: {retry: off}", "", "services do not inherit it"),
         ("services: {a: 'http://a'}\nroutes: [{match: {path: /a/b}, upstream: a}]", "", "service"),
+        (
+            "{services: {a: 'http://a'}, upstream: 'http://b', routes: [{}, {match: {path: /b}}]}",
+            "",
+            "as the route on line 1 takes",
+        ),
         ("services: {a: 'http://127.0.0.1:8080'}", "", "services.a: "),
         ("services: {a: {recipe: webhooks}}", "", "needs a store"),
         (MINE % "defaults: {fallback: {upstream: b}}", RECIPE, "'b' is not the name of an"),

@@ -4,7 +4,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from proxy.config import Overrides, load_policy, parse_address, parse_policy
+from proxy.config import Overrides, load_policy, parse_admin, parse_policy
 from proxy.policy import settings as s
 
 
@@ -95,7 +95,7 @@ def test_off_is_a_choice_where_it_is_one():
     ],
 )
 def test_addresses_are_the_same_in_the_file_and_in_a_flag(written, address):
-    assert load(f"admin: '{written}'").admin == parse_address(written, {}) == address
+    assert load(f"admin: '{written}'").admin == parse_admin(written, {}) == address
 
 
 def test_networks_may_be_single_addresses():
@@ -179,3 +179,10 @@ def test_relative_paths_start_beside_the_link_and_not_its_target(tmp_path):
     loaded = load_policy(str(tmp_path / "p.yaml"), environ={})
     assert loaded.upstreams[0].tls.ca_file == str(tmp_path / "ca.pem")
     assert loaded.deliveries.store == str(tmp_path / "d.db")
+
+
+@pytest.mark.parametrize(("word", "address"), [("on", "10.0.0.5:9901"), ("No", "None")])
+def test_status_looks_for_the_admin_port_where_run_opens_it(word, address):
+    environ = {"RETRY_PROXY_DEFAULT_HOST": "10.0.0.5"}
+    served = parse_policy(None, "", Overrides("http://app", admin=word), environ)
+    assert str(served.admin) == str(parse_admin(word, environ)) == address

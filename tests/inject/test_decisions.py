@@ -5,11 +5,11 @@ from random import Random
 
 import pytest
 
-from proxy.engine.route import Route
 from proxy.policy import settings
 from proxy.policy.settings import Inject, RateLimit, Timeout
 from tests.engine.rig import STEADY, Reply, Rig, now, until, virtual
 from tests.fleet.pods import Pods, statuses, waits
+from tests.inject.routes import reload, route_on
 
 REFUSED = Inject(error="refused")
 COME_BACK_LATER = Inject(429, ((b"Retry-After", b"20"),))
@@ -17,16 +17,6 @@ COME_BACK_LATER = Inject(429, ((b"Retry-After", b"20"),))
 
 def healthy(_):
     return 200
-
-
-def route_on(rig, name="test", **policy):
-    route = settings.Route(name, policy=settings.Policy(**policy))
-    return Route(route, {"default": rig.upstream}, rig.registry)
-
-
-def reload(rig, **policy):
-    rig.route = route_on(rig, **policy)
-    rig.registry.commit()
 
 
 @pytest.mark.parametrize("status", [400, 499, 500, 529, 599])

@@ -2,26 +2,15 @@
 
 import pytest
 
-from proxy.engine.route import Route
-from proxy.policy import settings
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Inject, Retry, Timeout
 from tests.engine.rig import STEADY, Rig, virtual
 from tests.fleet.pods import statuses
+from tests.inject.routes import reload, route_on
 
 
 def injecting(policy=None, **inject):
     return Rig(lambda _: 200, inject=Inject(**inject), **(policy or {}))
-
-
-def reload(rig, *policies):
-    """Gives a route for each, and makes the last the rig's."""
-    rig.registry.begin()
-    wanted = (settings.Route(f"r{n}", policy=each) for n, each in enumerate(policies))
-    routes = [Route(each, {"default": rig.upstream}, rig.registry) for each in wanted]
-    rig.registry.commit()
-    rig.route = routes[-1]
-    return routes
 
 
 @virtual
@@ -87,7 +76,8 @@ async def test_a_faked_retry_after_is_obeyed():
 @virtual
 async def test_grpc_health_calls_and_other_routes_meet_nothing():
     rig = Rig(lambda _: 200)
-    sound, faulty = reload(rig, settings.Policy(), settings.Policy(inject=Inject(error="refused")))
+    sound = route_on(rig, "sound")
+    faulty = reload(rig, inject=Inject(error="refused"))
     assert (await rig.call(patience=1)).status is None
     for rig.route in (sound, faulty.passed_through()):
         call = await rig.call("POST")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.config.reachability import EarlierRoutes
+from proxy.config.reachability import EarlierRoutes, Taker
 from proxy.message.headers import Headers
 from proxy.policy.patterns import literal_start
 from proxy.policy.regexes import Regex
@@ -178,7 +178,7 @@ def test_the_router_agrees_with_trying_each_route_in_turn(matches):
 @given(st.lists(PARTS.map(lambda parts: Match(**parts[0] | parts[1] | parts[2])), max_size=8))
 def test_no_route_that_can_match_is_called_unreachable(matches):
     router, earlier = Router((match, n) for n, match in enumerate(matches)), EarlierRoutes()
-    hidden = {n for n, match in enumerate(matches) if earlier.add(match, n + 1)}
+    hidden = {n for n, match in enumerate(matches) if earlier.add(match, Taker(n))}
     for path in PATHS:
         for method, query, headers in REQUESTS:
             assert router.find(method, match_path(path), path + query, headers) not in hidden
