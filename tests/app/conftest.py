@@ -2,7 +2,7 @@ import asyncio
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -12,9 +12,13 @@ ANY_PORTS = {"RETRY_PROXY_LISTEN": "127.0.0.1:0", "RETRY_PROXY_ADMIN": "127.0.0.
 @dataclass
 class Running:
     process: asyncio.subprocess.Process
+    imported: set[str] = field(default_factory=set)  # under PYTHONPROFILEIMPORTTIME
 
     async def logged(self, message):
         async for line in self.process.stderr:
+            if line.startswith(b"import time:"):
+                self.imported.add(line.split()[-1].decode())
+                continue
             assert line.startswith(b"{"), line
             if (record := json.loads(line))["message"] == message:
                 return record
