@@ -38,7 +38,7 @@ class Exchange:
         if request.body is not None and request.body.inline is None and not self._may_resend():
             request.body.read_only_once()
         if observer.traces:
-            self._observer = observer.follow(request, self.tries.started_at)
+            self._observer = observer.follow(request)
 
     def start(self, on_end: Callable[[], object]) -> bool:
         """Optional, and spares a request that simply works a task.

@@ -80,7 +80,7 @@ class LocalAnswer:
             repeat=self.repeat,
             response_bytes=self._response.size if self._response else 0,
         )
-        self.route.observer.follow(request, self._started_at).finished(record)
+        self.route.observer.follow(request).finished(record)
 
 
 class Refusal(LocalAnswer):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from proxy.engine.attempt import Attempt
 from proxy.message.heads import Request
 from proxy.policy.outcome import Line, Stop
-from proxy.policy.settings import Address, Url
+from proxy.policy.settings import Address, Field, Url
 from proxy.policy.targets import match_path
 
 HEDGE = "hedge"
@@ -50,7 +50,8 @@ class AttemptRecord(NamedTuple):
     cause: str | None  # what led to it, if it is a further retry
     hedge: bool
     delay: float
-    injected: bool = False  # `inject` has made its result or delayed it
+    injected: bool  # `inject` has made its result or delayed it
+    fields: Sequence[Field]  # that the proxy added to it. Never show them: one may be a signature.
 
 
 class Record(NamedTuple):
@@ -93,13 +94,12 @@ class Record(NamedTuple):
         return [each for each in self.attempts if each.cause]
 
     @property
-    def all_attempts(self) -> list[AttemptRecord]:
-        """In the order of their starts. A fallback may be asked between two of the route's own."""
-        return sorted(self.attempts + self.fallback_attempts, key=lambda each: each.started_at)
+    def all_attempts(self) -> tuple[AttemptRecord, ...]:
+        return self.attempts + self.fallback_attempts
 
     @property
     def injected(self) -> bool:
-        return any(each.injected for each in self.attempts + self.fallback_attempts)
+        return any(each.injected for each in self.all_attempts)
 
     @property
     def notable(self) -> bool:
@@ -146,7 +146,7 @@ class Observer:
 
     traces = False  # it must be told of a request's start, and wants a record of every one
 
-    def follow(self, request: Request, started_at: float) -> "Observer":
+    def follow(self, request: Request) -> "Observer":
         """Gives the observer for the rest of this one request."""
         return self
 
@@ -192,6 +192,7 @@ def attempt_records(attempts: Sequence[Attempt], chosen: bool) -> tuple[AttemptR
                 each.hedge,
                 each.delay,
                 each.injected,
+                each.fields,
             )
         )
         if each.failure is not None:

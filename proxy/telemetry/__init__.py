@@ -3,7 +3,7 @@
 record -> observer -> tally -> metrics, history -> troubles -> status -> admin
                    -> reasons -> recent -> troubles, status
                    -> request_log -> sink <- logs (every other line)
-                   -> spans
+                   -> traces
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from proxy.telemetry.logs import installed_handler
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.state import State, TcpCounts
-from proxy.telemetry.tracing import tracer_for
+from proxy.telemetry.traces import tracer_for
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from proxy.telemetry.request_log import RequestLog
 from proxy.telemetry.tally import Tally
 
 if TYPE_CHECKING:
-    from proxy.telemetry.spans import Tracer
+    from proxy.telemetry.traces.tracer import Tracer
 
 
 class RouteObserver(Observer):
@@ -26,10 +26,10 @@ class RouteObserver(Observer):
         self._recent = recent
         self._tracer = tracer
 
-    def follow(self, request: Request, started_at: float) -> Observer:
+    def follow(self, request: Request) -> Observer:
         if self._tracer is None:
             return self
-        return self._tracer.begin(self._route, request, started_at, self._tell)
+        return self._tracer.begin(self._route, request, self._tell)
 
     def plain(self, attempt: Attempt, status: int, seconds: float) -> None:
         self.tally.by_status_class[status // 100] += 1

@@ -124,7 +124,7 @@ def _fields(record: Record, trace_id: str | None) -> dict[str, object]:
 
 def _address(record: Record) -> Address | None:
     """Of the attempt that answered, which a lost hedge may follow, or else of the last."""
-    tried = record.all_attempts
+    tried = sorted(record.all_attempts, key=lambda each: each.started_at)
     tried = [each for each in tried if 0 < each.status == record.status] or tried
     return tried[-1].address if tried else None
 

@@ -2,13 +2,18 @@
 
 import pytest
 
+from proxy.engine.record import attempt_records
 from tests.support.sockets import HOST, ask, eventually, opened, request
 from tests.telemetry.test_traces import attributes, exported
 
 
 async def test_each_span_is_its_own_attempts_and_resends_are_counted_across_upstreams(
-    upstream, proxy, collector
+    upstream, proxy, collector, monkeypatch
 ):
+    def all_at_one_moment(*arguments):
+        return tuple(each._replace(started_at=0) for each in attempt_records(*arguments))
+
+    monkeypatch.setattr("proxy.engine.exchange.attempt_records", all_at_one_moment)
     backend, spare = await upstream(503, 200), await upstream(502)
     defaults = {"fallback": {"upstream": "spare", "after": 1}}
     service = await proxy(backend, upstreams={"spare": spare.url}, defaults=defaults)

@@ -5,7 +5,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from proxy.engine.exchange import Exchange
 from proxy.lab.model import make_request
-from proxy.telemetry.tracing import tracer_for
+from proxy.telemetry.traces import tracer_for
 from tests.support.sockets import ask
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -136,6 +136,6 @@ async def test_without_the_variables_trace_headers_pass_untouched(upstream, prox
     ],
 )
 def test_traces_that_cannot_work_cost_one_warning(more, reason, caplog, monkeypatch):
-    monkeypatch.setitem(sys.modules, "proxy.telemetry.spans", None)
+    monkeypatch.setitem(sys.modules, "proxy.telemetry.traces.tracer", None)
     assert tracer_for({"OTEL_EXPORTER_OTLP_ENDPOINT": "unused", **more}) is None
     assert [reason in each.fields["reason"] for each in caplog.records] == [True] * bool(reason)
