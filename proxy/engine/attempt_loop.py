@@ -179,7 +179,9 @@ class AttemptLoop(Judge):
         return self._reason_to_stop()
 
     async def _enter_and_launch(self, hurried: bool) -> Attempt | Stop:
-        if (permits := self.route.gate.try_enter(self.own_pacer)) is not None:
+        breaker = self.route.gate.breaker
+        asks = self.eventful and breaker and breaker.machine.may_share_backoff(self._visit)
+        if not asks and (permits := self.route.gate.try_enter(self.own_pacer)) is not None:
             return self._launch(permits)
         route, ledger = self.route, self.ledger
         patience = route.policy.retry.max_retry_after - ledger.told_to_wait

@@ -164,7 +164,7 @@ class Judge:
             route.upstream.report(attempt, may_mark_down=not route.settings.passthrough)
         gate = route.gate
         if gate.breaker is not None:
-            if failure is not None or gate.breaker.machine.watching:
+            if failure is not None or attempt.retry or gate.breaker.machine.watching:
                 self._tell_breaker(attempt, ending_of(failure))
             elif attempt.ended_at is not None:
                 usual = gate.breaker.machine.usual

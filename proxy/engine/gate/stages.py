@@ -31,7 +31,7 @@ class Gate:
         breaker = self.breaker
         if (
             breaker is not None
-            and (breaker.machine.watching or breaker.down_since is not None)
+            and (breaker.machine.holding or breaker.down_since is not None)
             and (visit is None or breaker.bars(visit))
         ):
             return None

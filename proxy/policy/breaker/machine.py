@@ -17,6 +17,7 @@ Failures form streaks (streaks.py), and a request is in the state of the oldest 
 6. Callers who left show only that the upstream is slow. For that, nobody is refused.
 7. In a fleet, the others' attempts count like its own (peers.py), and all share one pace of release
    (ramp.py). A proxy that has failed where another then succeeded stands apart until it succeeds.
+8. While retries cure a busy route's failures, it follows only requests that fail (scatter.py).
 """
 
 import heapq
@@ -31,6 +32,7 @@ from proxy.policy.breaker.marks import ENDPOINT, MEMBER
 from proxy.policy.breaker.peers import News, Peers, Report
 from proxy.policy.breaker.ramp import Ramp
 from proxy.policy.breaker.release import FIRST_SIZE, Release
+from proxy.policy.breaker.scatter import Scatter
 from proxy.policy.breaker.streaks import Streak, Streaks
 from proxy.policy.breaker.visit import Failed, Sent, Visit
 from proxy.policy.durations import FOREVER
@@ -65,7 +67,12 @@ class Machine:
     def __init__(self, breaker: settings.Breaker, member: int = 0) -> None:
         self.peers = Peers(member)
         self._refuted: Streak | None = None  # its own failures, after another's success
-        self.watching = False  # if not, it needs only `usual` to be told of answers
+        # Unless `holding`, a request need not `ask`, but for a retry that `may_share_backoff`.
+        self.holding = False
+        # Unless `watching`, it need not hear that an attempt was sent, and a first attempt's
+        # answer goes only to `usual`.
+        self.watching = False
+        self._scatter = Scatter()
         self.usual = UsualLatency()
         self.release = Release(self.usual)
         self.streaks = Streaks(breaker.failures, breaker.max_wait)
@@ -91,6 +98,9 @@ class Machine:
         """Whether it has opened against a request that it had let through."""
         state, _ = self.state_of(visit)
         return state is State.UNREACHABLE or (state is State.OPEN and not visit.probe)
+
+    def may_share_backoff(self, visit: Visit) -> bool:
+        return visit.stretch and visit.last_failed > -FOREVER and bool(self.streaks.table)
 
     def outlook(self, visit: Visit, now: float) -> Outlook:
         state, streak = self.state_of(visit)
@@ -130,6 +140,8 @@ class Machine:
     def ended(self, visit: Visit, attempt: Sent, ending: Ending, now: float) -> None:
         sent = attempt.started_at
         if ending is Ending.ANSWERED:
+            if visit.failures:
+                self._scatter.cured(now)
             if not self.release.backlog:  # which brings its quick answers first
                 self.usual.add(sent, now)
             self.release.answered(visit, now - sent)
@@ -140,6 +152,9 @@ class Machine:
         visit.troubled_since = min(visit.troubled_since, now)
         left = ending is Ending.ABANDONED
         if ending is Ending.NO_NEWS or (left and not self.usual.overdue(visit, attempt, now)):
+            return
+        visit.failures += 1
+        if self._scatter.excuses(visit, ending, now) and not self.holding:
             return
         failed = Failed.of(visit, ending, now - (visit.arrived if left else sent))
         self._count_outlasted(now)
@@ -259,7 +274,13 @@ class Machine:
                 self._probe(item, now)
             else:
                 self._look_again(item, now)
-        self.watching = bool(self.streaks.table or self.streaks.open_now or self.release.active)
+        streaks, release = self.streaks, self.release
+        if self._scatter.holds:
+            self.holding = bool(streaks.open_now or release.backlog or release.cause)
+            self.watching = self.holding or bool(self._lines)
+        else:
+            self.holding = bool(streaks.open_now or release.active)
+            self.watching = self.holding or bool(streaks.table)
 
     def _queue(self, visit: Visit) -> None:
         self.release.backlog[visit], visit.queued = None, True

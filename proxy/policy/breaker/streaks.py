@@ -101,14 +101,18 @@ class Streaks:
                 streak.horizon = max(streak.noticed, visit.troubled_since) + self._max_wait
 
     def look(self, visit: Visit, now: float) -> None:
-        for streak in self._of(visit.marks):
+        self._look(visit.marks, visit.probe, now)
+
+    def _look(self, marks: Marks, is_probe: bool, now: float) -> None:
+        for streak in self._of(marks):
             self._touch(streak, now)
             # New requests stand in for probes only at first: some upstreams fail all first tries.
-            if visit.probe or streak.length < self._failures:
+            if is_probe or streak.length < self._failures:
                 streak.looked_at = now
 
     def sent(self, marks: Marks, attempt: Sent) -> None:
         self._pending[attempt] = marks
+        self._look(marks, False, attempt.started_at)
 
     def failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         """Gives the streaks that this belongs to."""

@@ -26,8 +26,9 @@ class Visit:
     asked_at: float = 0
     probe: bool = False
     queued: bool = False  # it has been in the backlog
+    failures: int = 0
     troubled_since: float = FOREVER  # when it first failed, or was held
-    last_failed: float = -FOREVER  # when that attempt was sent
+    last_failed: float = -FOREVER  # when its last failure that counted was sent
 
 
 class Sent(Protocol):
