@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from proxy.policy.settings import MIB
-from proxy.store.answers import LEASE, Fate, Holder, Result, Ticket
+from proxy.store.answers import LEASE, Fate, Holder, KeyResult, Ticket
 from proxy.store.database import StoreError
 from proxy.store.records import Identity
 from proxy.store.store import Store
@@ -19,7 +19,7 @@ UPKEEP_EVERY = 1.0
 RENEW_EVERY = LEASE / 4
 # While the store is away. Past these, a key that may have been taken for nothing is left to become
 # unknown, and an answer is remembered only as done.
-MOST_OWED, MOST_OWED_BYTES = 10_000, 16 * MIB
+MOST_UNSAVED, MOST_UNSAVED_BYTES = 10_000, 16 * MIB
 
 T = TypeVar("T")
 
@@ -29,8 +29,8 @@ class Keys:
         self.store, self.works = store, True
         self.wanted = True  # by the policy in force
         self._held: dict[int, tuple[Ticket, asyncio.Event]] = {}  # until the result is stored
-        self._owed: list[Result] = []
-        self._owed_bytes = 0
+        self._unsaved: list[KeyResult] = []
+        self._unsaved_bytes = 0
         self._runs: set[asyncio.Task[Any]] = set()
         self._upkeep = asyncio.create_task(self._keep_up())
 
@@ -43,15 +43,15 @@ class Keys:
             taking.add_done_callback(self._give_back)
             raise
 
-    async def record(self, result: Result) -> None:
+    async def record(self, result: KeyResult) -> None:
         """If the store is away, it is written once that is back."""
         try:
             await self.store.record_result(result)
         except StoreError as error:
-            self._note(error)
-            self._owe(result)
+            self._report(error)
+            self._save_later(result)
         except asyncio.CancelledError:
-            self._owe(result)  # for `close`
+            self._save_later(result)  # for `close`
             raise
         else:
             self._let_go(result.ticket)
@@ -79,7 +79,7 @@ class Keys:
             task.cancel()
         await asyncio.wait(tasks)
         with contextlib.suppress(StoreError):
-            await self._pay()
+            await self._save_unsaved()
 
     async def _take(self, ticket: Ticket) -> Ticket | Holder:
         self._held[ticket.number] = ticket, asyncio.Event()
@@ -87,8 +87,8 @@ class Keys:
             holder = await self.store.take_key(ticket)
         except BaseException as error:
             if isinstance(error, StoreError):
-                self._note(error)
-            self._owe(Result(ticket, Fate.UNSENT))  # the commit may have gone through
+                self._report(error)
+            self._save_later(KeyResult(ticket, Fate.UNSENT))  # the commit may have gone through
             raise
         if holder.ticket == ticket.number:
             return ticket
@@ -101,7 +101,7 @@ class Keys:
         if taking.cancelled() or taking.exception():
             return
         if isinstance(ticket := taking.result(), Ticket):
-            self.detach(self.record(Result(ticket, Fate.UNSENT)))
+            self.detach(self.record(KeyResult(ticket, Fate.UNSENT)))
 
     async def _keep_up(self) -> None:
         loop, renewed_at, more = asyncio.get_running_loop(), 0.0, False
@@ -116,42 +116,42 @@ class Keys:
                 if self._held and loop.time() >= renewed_at + RENEW_EVERY:
                     await self.store.renew_keys([ticket for ticket, _ in self._held.values()])
                     renewed_at = loop.time()
-                await self._pay()
-                self._note(None)
+                await self._save_unsaved()
+                self._report(None)
             except StoreError as error:
                 more = False
-                self._note(error)
+                self._report(error)
                 if not self.wanted:  # or a wrong password would be tried for ever
-                    self._settle([x for x in self._owed if x.fate is Fate.UNSENT])
+                    self._forget([x for x in self._unsaved if x.fate is Fate.UNSENT])
 
-    def _owe(self, result: Result) -> None:
+    def _save_later(self, result: KeyResult) -> None:
         size = result.answer.size
-        if result.fate is Fate.UNSENT and len(self._owed) >= MOST_OWED:
+        if result.fate is Fate.UNSENT and len(self._unsaved) >= MOST_UNSAVED:
             self._let_go(result.ticket)
-        elif self._owed_bytes + size <= MOST_OWED_BYTES or not size:
-            self._owed.append(result)
-            self._owed_bytes += size
+        elif self._unsaved_bytes + size <= MOST_UNSAVED_BYTES or not size:
+            self._unsaved.append(result)
+            self._unsaved_bytes += size
         else:
-            self._owed.append(result.without_answer())
+            self._unsaved.append(result.without_answer())
 
-    async def _pay(self) -> None:
-        """An answer that does not fit must not keep the others owed."""
-        due = self._owed[:]
+    async def _save_unsaved(self) -> None:
+        """An answer that does not fit must not keep the others unsaved."""
+        due = self._unsaved[:]
         errors = await asyncio.gather(*map(self.store.record_result, due), return_exceptions=True)
-        self._settle([each for each, error in zip(due, errors, strict=True) if error is None])
+        self._forget([each for each, error in zip(due, errors, strict=True) if error is None])
         if error := next(filter(None, errors), None):
             raise error
 
-    def _settle(self, results: list[Result]) -> None:
+    def _forget(self, results: list[KeyResult]) -> None:
         for result in results:
             self._let_go(result.ticket)
-        self._owed = [each for each in self._owed if each.ticket.number in self._held]
-        self._owed_bytes = sum(each.answer.size for each in self._owed)
+        self._unsaved = [each for each in self._unsaved if each.ticket.number in self._held]
+        self._unsaved_bytes = sum(each.answer.size for each in self._unsaved)
 
     def _let_go(self, ticket: Ticket) -> None:
         self._held.pop(ticket.number)[1].set()
 
-    def _note(self, error: StoreError | None) -> None:
+    def _report(self, error: StoreError | None) -> None:
         if error is not None and self.works:
             log.error("key store failed", extra={"fields": {"error": str(error)}})
         elif error is None and not self.works:

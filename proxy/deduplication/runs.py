@@ -15,7 +15,7 @@ from proxy.message.quota import Charge
 from proxy.message.stream import Broken
 from proxy.policy.outcome import Stop
 from proxy.policy.settings import MIB
-from proxy.store.answers import Fate, Result, Ticket
+from proxy.store.answers import Fate, KeyResult, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Run:
                 self.answer.set_result(response)
             await self._released.wait()
             if response.stream is not None or response.upload is not None:
-                await _see_through(response)
+                await _read_to_end(response)
         except Exception as error:
             if self.answer.done():
                 log.exception("internal error")
@@ -68,10 +68,10 @@ class Run:
         try:
             response = await self._exchange.run()
             if fate := self._fate_without_answer(response):
-                result = Result(self._ticket, fate)
+                result = KeyResult(self._ticket, fate)
                 return response
             is_whole = await self._read_whole(response)
-            result = Result(self._ticket, Fate.ANSWERED, answer_of(response))
+            result = KeyResult(self._ticket, Fate.ANSWERED, answer_of(response))
             result = result if is_whole else result.without_answer()
             return response
         except Broken as broken:
@@ -79,9 +79,9 @@ class Run:
         finally:
             await self._keys.record(result or self._cut_short())
 
-    def _cut_short(self) -> Result:
+    def _cut_short(self) -> KeyResult:
         self._exchange.halt()
-        return Result(self._ticket, Fate.UNKNOWN if self._exchange.may_have_run else Fate.UNSENT)
+        return KeyResult(self._ticket, Fate.UNKNOWN if self._exchange.may_have_run else Fate.UNSENT)
 
     def _fate_without_answer(self, response: Response) -> Fate | None:
         if not self._exchange.may_have_run:
@@ -107,7 +107,7 @@ class Run:
         return response.stream is None
 
 
-async def _see_through(response: Response) -> None:
+async def _read_to_end(response: Response) -> None:
     """What the caller has not waited for. An app may answer first, and then read the body."""
     with contextlib.suppress(Broken, TimeoutError):
         async with asyncio.timeout(READ_ON_FOR):

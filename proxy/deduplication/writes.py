@@ -24,7 +24,7 @@ from proxy.policy.outcome import Fault, Stop
 from proxy.policy.retry import is_keyed_write
 from proxy.store.answers import Fate, Holder, Ticket
 from proxy.store.database import StoreError
-from proxy.store.identity import host_of, identify
+from proxy.store.identity import host_name_of, identify
 from proxy.store.records import Identity
 
 WAIT_FOR_FIRST = 10.0
@@ -140,7 +140,7 @@ class KeyedWrite(LocalAnswer):
             digest = hashlib.sha256((request.body and request.body.inline) or b"").digest()
         else:
             digest = await self._read(request.body)
-        host = host_of(request)
+        host = host_name_of(request)
         identity = identify(self.route.name, "" if _is_machine(host) else host, request, digest)
         assert identity is not None
         return identity

@@ -23,8 +23,8 @@ from proxy.store.store import Store
 
 log = logging.getLogger(__name__)
 
-AFTER_FAILURE = 0.5  # of the store
-PAUSE = 0.25  # of a slot that could send nothing; it would race through the whole backlog
+AFTER_FAILURE = 0.5  # the wait before a store that has failed is tried again
+PAUSE = 0.25  # for a slot that could send nothing, or it would race through the whole backlog
 LONGEST_TURN = 1.0  # under a rate. For a longer wait the claim is given back.
 MOST_SETTLED = 500  # in one round
 

@@ -1,4 +1,8 @@
-"""Which lanes may send now, and how much. A lane is in memory only while it has work."""
+"""Which lanes may send now, and how much.
+
+A lane is the queue of one route or one endpoint, and a slot is its room for one attempt. A lane is
+in memory only while it has work.
+"""
 
 import asyncio
 from collections.abc import Callable, Mapping

@@ -12,7 +12,7 @@ from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import MIB
 from proxy.store.database import StoreError
-from proxy.store.identity import host_of, identify
+from proxy.store.identity import host_name_of, identify
 from proxy.store.records import Addition, Declined, LaneId
 from proxy.store.store import Store
 
@@ -46,7 +46,7 @@ class Reception:
         body = bytearray()
         try:
             await self._read(chunks, body, idle)
-            identity = identify(lane.route, lane.endpoint or host_of(request), request, body)
+            identity = identify(lane.route, lane.endpoint or host_name_of(request), request, body)
             outcome = await self._store.add(Addition(lane, parcel_of(request, body), identity))
         except StoreError as error:
             raise self._refusal(*UNUSABLE, error) from None

@@ -12,7 +12,7 @@ from proxy.message.quota import Quotas
 from proxy.policy.settings import ENDPOINTS_ROUTE, NOTIFY_ROUTE, Deliver, Endpoints
 from proxy.store.records import Claimed, Endpoint
 from proxy.store.store import Store
-from proxy.wire.visits import Visitor
+from proxy.wire.url_client import UrlClient
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ def route_senders(store: Store, routes: Iterable[Route]) -> dict[str, Sender]:
 
 
 def endpoint_senders(store: Store, settings: Endpoints, quotas: Quotas) -> dict[str, Sender]:
-    strangers = Visitor(settings, quotas, guarded=True)
+    strangers = UrlClient(settings, quotas, guarded=True)
 
     def to_customer(claimed: Claimed) -> Sending | None:
         endpoint = claimed.endpoint
@@ -38,7 +38,7 @@ def endpoint_senders(store: Store, settings: Endpoints, quotas: Quotas) -> dict[
 
     senders = {ENDPOINTS_ROUTE: Sender(settings, to_customer)}
     if settings.notify is not None:
-        own, app = Visitor(settings, quotas, guarded=False), Endpoint("", settings.notify)
+        own, app = UrlClient(settings, quotas, guarded=False), Endpoint("", settings.notify)
         to_app = partial(ToEndpoint, store, own, endpoint=app, more_keys=settings.sign_with)
         senders[NOTIFY_ROUTE] = Sender(settings, to_app)
     return senders

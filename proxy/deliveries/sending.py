@@ -80,7 +80,7 @@ async def result_of(attempt: Attempt, secrets: Iterable[bytes]) -> Result:
     duration = (attempt.ended_at or loop_now) - attempt.started_at
     if response is None:
         return Result(at, duration, error=(attempt.fault or Fault.RESET).label)
-    if (response.stream or response.upload) and not await _see_through(attempt, response):
+    if (response.stream or response.upload) and not await _read_to_end(attempt, response):
         return Result(at, duration, error=Fault.STALLED.label)
     answer = (await text_of(response) or "")[:SMALL].encode()
     for secret in secrets:
@@ -92,7 +92,7 @@ async def result_of(attempt: Attempt, secrets: Iterable[bytes]) -> Result:
     return Result(at, duration, response.status, None, wait or 0, answer)
 
 
-async def _see_through(attempt: Attempt, response: Response) -> bool:
+async def _read_to_end(attempt: Attempt, response: Response) -> bool:
     """A receiver may say 2xx before it has read the body, and closing now would cut that short.
 
     False if it then stops reading.

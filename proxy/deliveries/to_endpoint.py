@@ -9,7 +9,7 @@ from proxy.message.headers import Headers, encode
 from proxy.message.heads import Request
 from proxy.store.records import Claimed, Endpoint, Result
 from proxy.store.store import Store
-from proxy.wire.visits import Visitor
+from proxy.wire.url_client import UrlClient
 
 USER_AGENT = b"User-Agent", f"retry-proxy/{__version__}".encode()
 
@@ -18,14 +18,14 @@ class ToEndpoint(Sending):
     def __init__(
         self,
         store: Store,
-        visitor: Visitor,
+        client: UrlClient,
         claimed: Claimed,
         endpoint: Endpoint,
         more_keys: tuple[bytes, ...] = (),
     ) -> None:
         keys = (*map(parse_signing_key, endpoint.secrets), *more_keys)
-        super().__init__(store, visitor.quotas, claimed, keys)
-        self._visitor, self._endpoint = visitor, endpoint
+        super().__init__(store, client.quotas, claimed, keys)
+        self._client, self._endpoint = client, endpoint
 
     async def _send(self, request: Request) -> Result:
         origin, request.target = parse_exact_url(self._endpoint.url)
@@ -34,7 +34,7 @@ class ToEndpoint(Sending):
         usual = Headers.of([(b"Host", encode(origin.authority)), USER_AGENT, length])
         request.headers = Headers(usual.packed + request.headers.packed)
         request.host = origin.authority
-        attempt = self._visitor.send(origin, request, [*own, *self._stamp()])
+        attempt = self._client.send(origin, request, [*own, *self._stamp()])
         self._attempts = [attempt]
         try:
             await any_end(self._attempts)

@@ -37,9 +37,6 @@ class Upkeep:
 
     def use(self, settings: Deliveries) -> None:
         self._keep, self._policy_is_new = settings.keep, True
-        self.hurry()
-
-    def hurry(self) -> None:
         self._survey_at = -FOREVER
         self._woken.set()
 

@@ -1,6 +1,7 @@
-"""Where deliveries and endpoints are kept: a SQLite file, or PostgreSQL.
+"""Where deliveries, endpoints and the keys of `deduplicate` are kept: a SQLite file, or PostgreSQL.
 
-    store -> adding, claiming, settling, finding, endpoints, upkeep -> transaction -> database
+    store -> adding, claiming, settling, finding, removing, endpoints, answers
+          -> transaction -> database
 
 Each statement is written once, for PostgreSQL. `sqlite` translates the little that differs.
 """

@@ -26,11 +26,11 @@ class Fate(StrEnum):
 
 
 class Ticket(NamedTuple):
-    """One request's bid to be the one that runs."""
+    """One request's claim to a key. Its random number tells it from repeats."""
 
     identity: Identity
     number: int
-    keep: float
+    keep: float  # how long the key is remembered after the write
 
 
 class Holder(NamedTuple):
@@ -53,13 +53,15 @@ class Answer(NamedTuple):
         return len(self.head) + len(self.body) + len(self.trailers)
 
 
-class Result(NamedTuple):
+class KeyResult(NamedTuple):
+    """How the write that holds a key has ended."""
+
     ticket: Ticket
     fate: Fate
     answer: Answer = Answer(0)
 
-    def without_answer(self) -> "Result":
-        return Result(self.ticket, Fate.DONE, Answer(self.answer.status))
+    def without_answer(self) -> "KeyResult":
+        return KeyResult(self.ticket, Fate.DONE, Answer(self.answer.status))
 
 
 async def take(tx: Transaction, tickets: Sequence[Ticket], claimant: Claimant) -> list[Holder]:
@@ -90,7 +92,7 @@ async def take(tx: Transaction, tickets: Sequence[Ticket], claimant: Claimant) -
     return holders
 
 
-async def record(tx: Transaction, results: Sequence[Result]) -> list[None]:
+async def record(tx: Transaction, results: Sequence[KeyResult]) -> list[None]:
     """One that comes after its lease has lapsed still counts, but a second one does not."""
     await tx.each(
         """UPDATE answers SET expires_at = $3, fate = $4, status = $5, head = $6, body = $7,

@@ -9,7 +9,7 @@ from proxy.store.database import Row, Session
 from proxy.store.records import Declined, Disabled, Endpoint, LaneId
 from proxy.store.transaction import Transaction
 
-MOST_HURRIED = 1000
+MOST_MADE_DUE = 1000
 
 _SELECT = "SELECT id, url, secrets, headers, revision, updated_at, disabled_at FROM endpoints"
 
@@ -36,7 +36,7 @@ async def put(
     )
     is_same = (old.url, old.secrets, old.headers) == (new.url, new.secrets, new.headers)
     if not is_same or old.disabled_at is not None:
-        await _hurry(tx, LaneId(route, new.id))
+        await _make_due(tx, LaneId(route, new.id))
     return replace(new, updated_at=tx.wall), old.revision == revision
 
 
@@ -78,13 +78,13 @@ async def page(session: Session, after: str, most: int) -> list[Endpoint]:
     return [*map(_endpoint, rows)]
 
 
-async def _hurry(tx: Transaction, lane: LaneId) -> None:
+async def _make_due(tx: Transaction, lane: LaneId) -> None:
     """Their waits were for failures that the PUT may have mended."""
     await tx.rows(
         f"""UPDATE deliveries SET due_at = $3 WHERE seq IN
             (SELECT seq FROM deliveries
              WHERE route = $1 AND endpoint = $2 AND state = 'waiting' AND due_at > $3
-             ORDER BY due_at DESC LIMIT {MOST_HURRIED} FOR UPDATE SKIP LOCKED)""",
+             ORDER BY due_at DESC LIMIT {MOST_MADE_DUE} FOR UPDATE SKIP LOCKED)""",
         *lane,
         tx.now,
     )

@@ -27,7 +27,7 @@ _INCIDENTAL = re.compile(
 _PORT = re.compile(r":[0-9]*$")
 
 
-def host_of(request: Request) -> str:
+def host_name_of(request: Request) -> str:
     return _PORT.sub("", request.host or "").lower()
 
 

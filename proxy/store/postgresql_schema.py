@@ -2,7 +2,7 @@
 
 SCHEMA = "retry_proxy"
 
-# Queues churn, so they are vacuumed after a number of changes and not after a share of them.
+# Queues churn, so they are vacuumed after a tenth of the usual share of changes.
 _CHURNS = "autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000"
 
 TABLES = f"""

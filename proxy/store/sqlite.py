@@ -35,9 +35,9 @@ class Sqlite:
         with file.explained(Path(name)), contextlib.ExitStack() as stack:
             path = self._path = Path(name).resolve()
             if serving:
-                stack.enter_context(file.claim(path))
+                stack.enter_context(file.ready_for_proxy(path))
             else:
-                file.visit(path)
+                file.ready_for_command(path)
             self._writer = stack.enter_context(contextlib.closing(_Session(path, patience, wall)))
             self._reader = stack.enter_context(contextlib.closing(_Session(path, patience, wall)))
             self._close = stack.pop_all().close

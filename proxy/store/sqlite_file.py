@@ -61,7 +61,7 @@ def size_of(path: Path) -> int:
         return 0
 
 
-def claim(path: Path) -> BinaryIO:
+def ready_for_proxy(path: Path) -> BinaryIO:
     """Readies a store for the one proxy that may serve it, until the result is closed."""
     if not path.parent.is_dir():
         raise StoreError(f"{path}: the store's directory does not exist; create it")
@@ -90,10 +90,10 @@ def claim(path: Path) -> BinaryIO:
     return lock
 
 
-def visit(path: Path) -> None:
+def ready_for_command(path: Path) -> None:
     """Readies a store for a command. It is migrated only while no older proxy is using it."""
     if _check(path) < VERSION:
-        claim(path).close()
+        ready_for_proxy(path).close()
 
 
 def _check(path: Path) -> int:

@@ -9,7 +9,7 @@ from proxy.policy.durations import FOREVER
 from proxy.policy.settings import ENDPOINTS_ROUTE, MIB, Deliveries
 from proxy.policy.stores import is_url
 from proxy.store import adding, answers, claiming, endpoints, finding, removing, settling
-from proxy.store.answers import Answer, Holder, Result, Ticket
+from proxy.store.answers import Answer, Holder, KeyResult, Ticket
 from proxy.store.batches import Batches
 from proxy.store.claiming import Claimant, Claims, Want
 from proxy.store.clock import Clock, Reading
@@ -51,7 +51,7 @@ def open_store(location: str, serving: bool = True) -> "Store":
     return Store(Postgresql(location, serving))
 
 
-def _share_of_result(result: Result) -> float:
+def _share_of_result(result: KeyResult) -> float:
     return 1 / BATCH_KEYS + result.answer.size / BATCH_WEIGHT
 
 
@@ -163,7 +163,7 @@ class Store:
     async def take_key(self, ticket: Ticket) -> Holder:
         return await self._tickets.submit(ticket)
 
-    async def record_result(self, result: Result) -> None:
+    async def record_result(self, result: KeyResult) -> None:
         await self._results.submit(result)
 
     async def renew_keys(self, tickets: Sequence[Ticket]) -> None:
@@ -180,7 +180,7 @@ class Store:
             lambda tx: answers.take(tx, tickets, self._claimant(tx, answers.GRACE))
         )
 
-    async def _record_results(self, results: list[Result]) -> list[None]:
+    async def _record_results(self, results: list[KeyResult]) -> list[None]:
         return await self._write(lambda tx: answers.record(tx, results))
 
     async def _add(self, additions: list[Addition]) -> list[str | Declined]:

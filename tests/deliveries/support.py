@@ -10,7 +10,7 @@ from proxy.cli import main
 from proxy.config import parse_policy
 from proxy.deliveries.parcels import parcel_of
 from proxy.lab.model import make_request
-from proxy.store.identity import host_of, identify
+from proxy.store.identity import host_name_of, identify
 from proxy.store.records import Addition, LaneId
 from tests.support.sockets import ask
 
@@ -52,7 +52,7 @@ def results(store, id):
 
 def addition(body=b"{}", lane=HOOKS, key=None):
     request = make_request("POST", "/hooks", {"Idempotency-Key": key} if key else {})
-    identity = identify(lane.route, lane.endpoint or host_of(request), request, body)
+    identity = identify(lane.route, lane.endpoint or host_name_of(request), request, body)
     return Addition(lane, parcel_of(request, body), identity)
 
 

@@ -15,7 +15,7 @@ from proxy.engine.registry import Registry
 from proxy.store.records import Endpoint, LaneId
 from proxy.store.sqlite import Sqlite
 from proxy.store.store import Store
-from proxy.wire.visits import Visitor
+from proxy.wire.url_client import UrlClient
 from tests.deliveries.support import SECRET, addition, settings
 from tests.engine.rig import now, virtual
 
@@ -27,7 +27,7 @@ class Customers:
 
     def __init__(self, store, monkeypatch):
         self.path, self.seen, self.notices = store, defaultdict(list), []
-        monkeypatch.setattr(Visitor, "send", self._receive)
+        monkeypatch.setattr(UrlClient, "send", self._receive)
 
     @contextlib.asynccontextmanager
     async def running(self, answer, **keys):

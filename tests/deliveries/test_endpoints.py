@@ -210,7 +210,7 @@ async def test_a_hung_endpoint_delays_no_other_and_no_metric_names_either(api, u
 
 
 async def test_an_attempt_outlasts_its_origins_turn_to_be_forgotten(api, upstream, monkeypatch):
-    monkeypatch.setattr("proxy.wire.visits.MOST_ORIGINS", 1)
+    monkeypatch.setattr("proxy.wire.url_client.MOST_ORIGINS", 1)
     client, other = await api(**NO_SECOND_TRY), await upstream()
 
     async def after_the_other(peer, message):

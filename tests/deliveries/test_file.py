@@ -127,7 +127,7 @@ def test_a_kill_at_any_point_of_a_migration_leaves_one_version_whole(tmp_path):
     assert len(copies) > 15
     whole = version_1_rows(shutil.copy(VERSION_1, tmp_path / "whole"))
     for path in copies:
-        file.claim(path).close()
+        file.ready_for_proxy(path).close()
         assert version_1_rows(path) == whole
 
 

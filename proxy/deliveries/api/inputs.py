@@ -101,7 +101,7 @@ def _permitted(url: str, settings: Endpoints) -> str:
     hosts = [] if is_name(address) else [address.host]
     with contextlib.suppress(OSError):  # such as 0x7f.1
         hosts = [str(IPv4Address(socket.inet_aton(address.host)))]
-    if f".{address.host}".removesuffix(".").endswith(".localhost"):
+    if is_name(address) and address.is_local:
         hosts = ["127.0.0.1", "::1"]
     if hosts and not any(may_dial(each, settings.allow_networks) for each in hosts):
         raise Invalid("leads to an address that is not public, and not in allow_networks")

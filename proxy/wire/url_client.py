@@ -29,7 +29,7 @@ LONGEST_CONNECT = 10.0
 _AS_WRITTEN = Upstream("", (), "preserve", forwarded_headers=False, pool_idle=5, protocol="http1")
 
 
-class Visitor:
+class UrlClient:
     def __init__(self, settings: Endpoints, quotas: Quotas, guarded: bool) -> None:
         """If `guarded`, it dials only public addresses and `allow_networks`."""
         self.quotas = quotas
