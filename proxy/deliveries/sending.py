@@ -10,6 +10,7 @@ from proxy.deliveries.parcels import StoredBody, is_damaged, request_of
 from proxy.deliveries.signing import Signatures
 from proxy.engine.attempt import Attempt
 from proxy.engine.buffering import SMALL
+from proxy.message.headers import encode
 from proxy.message.heads import Request, Response
 from proxy.message.quota import Quotas
 from proxy.message.stream import Broken
@@ -71,6 +72,12 @@ class Sending(ABC):
             signatures.update(parcel.body)
         fields = [(b"Retry-Attempt", b"%d" % earlier)] if earlier else []
         return fields + (signatures.fields() if signatures else [])
+
+
+def secrets_in(query: str) -> list[bytes]:
+    """Any parameter of a URL may be a token."""
+    pairs = filter(None, query.split("&"))
+    return [encode(part) for pair in pairs for part in (pair, pair.partition("=")[2])]
 
 
 async def result_of(attempt: Attempt, secrets: Iterable[bytes]) -> Result:

@@ -3,7 +3,7 @@
 from proxy import __version__
 from proxy.config.deliveries import parse_exact_url
 from proxy.config.values import parse_signing_key
-from proxy.deliveries.sending import Sending, result_of
+from proxy.deliveries.sending import Sending, result_of, secrets_in
 from proxy.engine.attempt import any_end
 from proxy.message.headers import Headers, encode
 from proxy.message.heads import Request
@@ -38,7 +38,8 @@ class ToEndpoint(Sending):
         self._attempts = [attempt]
         try:
             await any_end(self._attempts)
-            return await result_of(attempt, (value for _, value in own))
+            in_query = secrets_in(request.target.partition("?")[2])
+            return await result_of(attempt, [*(value for _, value in own), *in_query])
         finally:
             attempt.close()
             if request.body is not None:

@@ -2,10 +2,9 @@
 
 import time
 
-from proxy.deliveries.sending import Sending, result_of
+from proxy.deliveries.sending import Sending, result_of, secrets_in
 from proxy.engine.exchange import Exchange
 from proxy.engine.route import Route
-from proxy.message.headers import encode
 from proxy.message.heads import Request
 from proxy.policy.outcome import Stop
 from proxy.store.records import Claimed, Result
@@ -36,6 +35,5 @@ class ToRoute(Sending):
 
     def _secrets(self) -> list[bytes]:
         upstream = self._route.upstream.settings
-        pairs = (pair for url in upstream.urls for pair in url.query.split("&") if pair)
-        in_queries = (encode(part) for pair in pairs for part in (pair, pair.partition("=")[2]))
+        in_queries = (secret for url in upstream.urls for secret in secrets_in(url.query))
         return [*(value for _, value in upstream.set_headers), *in_queries]

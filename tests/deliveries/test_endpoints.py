@@ -98,16 +98,19 @@ async def test_each_attempt_keeps_the_start_of_its_answer(api, upstream, locatio
         reply(500, b"x" + "é".encode() * 5000),
         reply(404, b"\0\xff"),
         reply(401, b"bad key: top-secret-value"),
+        reply(404, b"Cannot POST /in?v=2&token=from-the-url"),
         reply(307, b"", {"Location": elsewhere.url}),
         reply(201, gzip.compress(b"thanks"), {"Content-Encoding": "gzip"}),
     )
     client = await api(location)
-    await client.put("a", up.url, headers={"Authorization": "Bearer top-secret-value"})
+    url = f"{up.url}/in?v=2&token=from-the-url"
+    await client.put("a", url, headers={"Authorization": "Bearer top-secret-value"})
     record = await client.once(await client.post("a"), state="delivered")
     assert [(each["result"], each["answer"]) for each in record["attempts"]] == [
         ("500", "x" + "é" * 511),
         ("404", "\0\ufffd"),
         ("401", "bad key: (hidden)"),
+        ("404", "Cannot POST /in?v=2&(hidden)"),
         ("307", ""),
         ("201", "thanks"),
     ]
