@@ -163,14 +163,16 @@ async def retry(store: Store, ids: Sequence[str], dead: bool, as_json: bool, **o
 
 @command.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1, callback=_text)
+@click.option("--dead", is_flag=True, help="Only dead letters.")
 @route_option
 @endpoint_option
 @on_store
-async def drop(store: Store, ids: Sequence[str], as_json: bool, **only: Any) -> None:
-    """Delete deliveries for good: those named, or all of a route or an endpoint."""
-    if bool(ids) == any(only.values()):
-        raise click.UsageError("give either IDs, or --route or --endpoint")
-    ids = await _change(store, store.drop, ids, Filter(**only))
+async def drop(store: Store, ids: Sequence[str], dead: bool, as_json: bool, **only: Any) -> None:
+    """Delete deliveries for good: those named, dead letters, or all of a route or an endpoint."""
+    if bool(ids) == (dead or any(only.values())):
+        raise click.UsageError("give either IDs, or any of --dead, --route and --endpoint")
+    wanted = Filter(state=State.DEAD.value if dead else None, **only)
+    ids = await _change(store, store.drop, ids, wanted)
     click.echo(json.dumps({"dropped": ids}) if as_json else f"{len(ids)} dropped")
 
 

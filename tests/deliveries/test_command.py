@@ -81,6 +81,13 @@ def test_drop_takes_all_of_a_route_but_never_everything(store, ids, monkeypatch)
     assert listed(store) == []
 
 
+def test_drop_dead_spares_what_waits(store, ids):
+    assert cli("drop", ids["waiting"], "--dead", "--store", store).exit_code == 2
+    assert cli("drop", "--dead", "--route", "other", "--store", store).stdout == "0 dropped\n"
+    assert cli("drop", "--dead", "--store", store).stdout == "1 dropped\n"
+    assert {each["id"] for each in listed(store)} == {ids["waiting"], ids["delivered"]}
+
+
 async def test_it_finds_by_endpoint_and_key_in_either_database(location):
     store = open_store(location)
     lanes = {name: LaneId("endpoints", name) for name in "ab"}
