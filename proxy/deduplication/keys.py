@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import Coroutine
+from random import Random
 from typing import Any, TypeVar
 
 from proxy.policy.settings import MIB
@@ -23,6 +23,8 @@ MOST_UNSAVED, MOST_UNSAVED_BYTES = 10_000, 16 * MIB
 
 T = TypeVar("T")
 
+_random = Random()  # a ticket must be unique but is no secret, and this spares a system call
+
 
 class Keys:
     def __init__(self, store: Store) -> None:
@@ -36,12 +38,24 @@ class Keys:
 
     async def take(self, identity: Identity, keep: float) -> Ticket | Holder:
         """A ticket if the key was free, and then `record` must follow. Raises `StoreError`."""
-        taking = self.detach(self._take(Ticket(identity, secrets.randbits(62), keep)))
+        ticket = Ticket(identity, _random.getrandbits(62), keep)
+        self._held[ticket.number] = ticket, asyncio.Event()
         try:
-            return await asyncio.shield(taking)
+            holder = await self.store.take_key(ticket)
         except asyncio.CancelledError:
-            taking.add_done_callback(self._give_back)
+            self.detach(self._give_back(ticket))
             raise
+        except Exception as error:
+            if isinstance(error, StoreError):
+                self._report(error)
+            self._save_later(KeyResult(ticket, Fate.UNSENT))  # the commit may have gone through
+            raise
+        if holder.ticket == ticket.number:
+            return ticket
+        self._let_go(ticket)
+        if holder.fate is Fate.UNKNOWN and holder.ticket in self._held:
+            return holder._replace(fate=Fate.RUNNING)  # the store was away, and we were not
+        return holder
 
     async def record(self, result: KeyResult) -> None:
         """If the store is away, it is written once that is back."""
@@ -81,27 +95,18 @@ class Keys:
         with contextlib.suppress(StoreError):
             await self._save_unsaved()
 
-    async def _take(self, ticket: Ticket) -> Ticket | Holder:
-        self._held[ticket.number] = ticket, asyncio.Event()
-        try:
-            holder = await self.store.take_key(ticket)
-        except BaseException as error:
-            if isinstance(error, StoreError):
-                self._report(error)
-            self._save_later(KeyResult(ticket, Fate.UNSENT))  # the commit may have gone through
-            raise
-        if holder.ticket == ticket.number:
-            return ticket
-        self._let_go(ticket)
-        if holder.fate is Fate.UNKNOWN and holder.ticket in self._held:
-            return holder._replace(fate=Fate.RUNNING)  # the store was away, and we were not
-        return holder
+    async def _give_back(self, ticket: Ticket) -> None:
+        """Its caller has left, perhaps during the commit that takes the key.
 
-    def _give_back(self, taking: "asyncio.Task[Ticket | Holder]") -> None:
-        if taking.cancelled() or taking.exception():
-            return
-        if isinstance(ticket := taking.result(), Ticket):
-            self.detach(self.record(KeyResult(ticket, Fate.UNSENT)))
+        Keys are taken one batch after another, so taking it again waits for that commit.
+        """
+        try:
+            with contextlib.suppress(StoreError):
+                await self.store.take_key(ticket)
+        except asyncio.CancelledError:
+            self._save_later(KeyResult(ticket, Fate.UNSENT))  # for `close`
+            raise
+        await self.record(KeyResult(ticket, Fate.UNSENT))
 
     async def _keep_up(self) -> None:
         loop, renewed_at, more = asyncio.get_running_loop(), 0.0, False

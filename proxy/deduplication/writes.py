@@ -110,7 +110,8 @@ class KeyedWrite(LocalAnswer):
         """None if the key has only just expired."""
         if holder.fate is Fate.ANSWERED:
             with contextlib.suppress(StoreError):
-                answer = await self._keys.store.read_answer(identity.key, holder.ticket)
+                store = self._keys.store
+                answer = holder.answer or await store.read_answer(identity.key, holder.ticket)
                 if answer is None:
                     return None
                 # It comes whole, so callers that read slowly could pile these up without limit.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from proxy.policy.settings import KIB
 from proxy.store.claiming import Claimant
 from proxy.store.database import Session
 from proxy.store.records import Identity
@@ -15,6 +16,7 @@ from proxy.store.transaction import Transaction
 LEASE = 8.0  # a write whose proxy is silent for so long has an unknown outcome
 GRACE = 3.0  # after an outage of the database, for others to renew leases that ran out in it
 PURGE_STEP = 500
+SMALL_ANSWER = 8 * KIB  # a whole batch of repeats may hold one each, before any is counted
 
 
 class Fate(StrEnum):
@@ -33,15 +35,6 @@ class Ticket(NamedTuple):
     keep: float  # how long the key is remembered after the write
 
 
-class Holder(NamedTuple):
-    """The request that has a key."""
-
-    ticket: int
-    fingerprint: bytes
-    fate: Fate
-    status: int
-
-
 class Answer(NamedTuple):
     status: int
     head: bytes = b""  # the reason phrase, and then the packed fields
@@ -51,6 +44,16 @@ class Answer(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.head) + len(self.body) + len(self.trailers)
+
+
+class Holder(NamedTuple):
+    """The request that has a key."""
+
+    ticket: int
+    fingerprint: bytes
+    fate: Fate
+    status: int
+    answer: Answer | None  # if it is a small one. Any other must be `read`.
 
 
 class KeyResult(NamedTuple):
@@ -80,15 +83,16 @@ async def take(tx: Transaction, tickets: Sequence[Ticket], claimant: Claimant) -
         ),
     )
     rows = await tx.each(
-        """SELECT ticket, fingerprint, fate, status, leased_by, leased_until
+        """SELECT key, ticket, fingerprint, fate, status, leased_by, leased_until
            FROM answers WHERE key = $1""",
         [(each.identity.key,) for each in tickets],
     )
+    small = await _small_answers(tx, [row[0] for row in rows if row[3] == Fate.ANSWERED])
     holders = []
-    for ticket, fingerprint, fate, status, leased_by, leased_until in rows:
+    for key, ticket, fingerprint, fate, status, leased_by, leased_until in rows:
         limit = tx.now if leased_by == token else claimant.void_before
-        lapsed = fate == Fate.RUNNING and leased_until < limit
-        holders.append(Holder(ticket, fingerprint, Fate.UNKNOWN if lapsed else Fate(fate), status))
+        fate = Fate.UNKNOWN if fate == Fate.RUNNING and leased_until < limit else Fate(fate)
+        holders.append(Holder(ticket, fingerprint, fate, status, small.get(key)))
     return holders
 
 
@@ -134,6 +138,16 @@ async def purge(tx: Transaction) -> bool:
     )
     await tx.each("DELETE FROM answers WHERE key = $1", [tuple(row) for row in rows])
     return len(rows) == PURGE_STEP
+
+
+async def _small_answers(tx: Transaction, keys: list[bytes]) -> dict[bytes, Answer]:
+    """They come with the key, which spares each repeat a transaction of its own."""
+    rows = await tx.each(
+        """SELECT key, status, head, body, trailers FROM answers
+           WHERE key = $1 AND length(head) + length(body) + length(trailers) <= $2""",
+        [(key, SMALL_ANSWER) for key in set(keys)],
+    )
+    return {key: Answer(*answer) for key, *answer in rows}
 
 
 def _expiry(tx: Transaction, ticket: Ticket) -> float:

@@ -7,11 +7,16 @@ guess then costs a 422, where the opposite rule would lose a delivery in silence
 import hashlib
 import re
 from collections.abc import Iterable
+from functools import lru_cache
+from operator import itemgetter
+from typing import Literal
 
 from proxy.message.headers import encode
 from proxy.message.heads import Request
 from proxy.policy.retry import has_key
 from proxy.store.records import Identity, bare_key
+
+LONGEST_USUAL_NAME = 64  # of a header. Longer ones are not cached, as a caller chooses them.
 
 _CREDENTIAL = re.compile(rb"(^|-)(authorization|auth|cookie|api-?key|token|secret)$")
 _INCIDENTAL = re.compile(
@@ -28,24 +33,39 @@ _PORT = re.compile(r":[0-9]*$")
 
 
 def host_name_of(request: Request) -> str:
+    """From `Host`, without its port."""
     return _PORT.sub("", request.host or "").lower()
 
 
 def identify(route: str, host: str, request: Request, body: bytes | bytearray) -> Identity | None:
-    """`host` is whatever else tells two users of one route apart."""
+    """`host` is whatever else tells two users of one route apart.
+
+    The digests are stored, so a change to them would let a repeat run again after an upgrade.
+    """
     if not has_key(request.headers):
         return None
-    scope = [encode(route), encode(host)]
+    fields = [(name.lower(), value) for name, value in request.headers.fields()]
+    fields.sort(key=itemgetter(0))
+    keys = [value for name, value in fields if name == b"idempotency-key"]
+    scope = [encode(route), encode(host), *keys]
     content = [encode(request.method), encode(request.target)]
-    scope += map(encode, request.headers.all("idempotency-key"))
-    for name, value in sorted(request.headers.fields(), key=lambda field: field[0].lower()):
-        name = name.lower()
-        if _CREDENTIAL.search(name):
-            scope += name, value
-        elif not _INCIDENTAL.search(name):
-            content += name, value
-    key = bare_key(encode(request.headers["idempotency-key"]))
-    return Identity(_digest(scope), _digest([*content, body]), key)
+    for field in fields:
+        name = field[0]
+        role = _usual_role(name) if len(name) <= LONGEST_USUAL_NAME else _role(name)
+        if role == "scope":
+            scope += field
+        elif role == "content":
+            content += field
+    return Identity(_digest(scope), _digest([*content, body]), bare_key(keys[0]))
+
+
+def _role(name: bytes) -> Literal["scope", "content", "none"]:
+    if _CREDENTIAL.search(name):
+        return "scope"
+    return "none" if _INCIDENTAL.search(name) else "content"
+
+
+_usual_role = lru_cache(256)(_role)
 
 
 def _digest(parts: Iterable[bytes | bytearray]) -> bytes:

@@ -9,13 +9,13 @@ import pytest
 from bench.deduplicate import sidecar
 from proxy.app.runtime import SetupError
 from proxy.deduplication import keys
-from proxy.store.answers import LEASE
+from proxy.store.answers import LEASE, SMALL_ANSWER
 from proxy.store.database import Away, StoreError
 from proxy.wire.net.dialling import Dialer
 from tests.deduplication.support import REPLAYED, Held, begin, keys_of, metrics, outcome, write
 from tests.deliveries.stores import ACCESS, travel
 from tests.deliveries.support import VERSION_1, accepted, settings, settled
-from tests.support.sockets import eventually
+from tests.support.sockets import eventually, reply
 
 
 def fail(patch, service, method, error=Away):
@@ -67,6 +67,28 @@ async def test_a_caller_that_leaves_while_its_key_is_taken_frees_it(upstream, on
     await leave(service, caller)
     go.set()
     assert ((await write(service)).header(REPLAYED), len(app.requests)) == (None, 1)
+
+
+async def test_a_key_is_freed_only_after_the_commit_that_takes_it(
+    upstream, once, location, monkeypatch
+):
+    service = await once(app := await upstream(201), location)
+    begun, go, batches = asyncio.Event(), asyncio.Event(), keys_of(service).store._tickets
+    commit = batches._commit
+
+    async def commit_late(tickets):
+        begun.set()
+        await go.wait()
+        return await commit(tickets)
+
+    monkeypatch.setattr(batches, "_commit", commit_late)
+    caller = await begin(service)
+    await begun.wait()
+    await leave(service, caller)
+    await keys_of(service).store.purge_keys()  # a commit, which one that came too early would share
+    go.set()
+    await eventually(lambda: not keys_of(service)._held)
+    assert ((await write(service)).status, len(app.requests)) == (201, 1)
 
 
 async def test_a_shutdown_waits_for_a_write_whose_caller_has_left(upstream, once):
@@ -169,7 +191,7 @@ async def test_an_outage_of_the_store_denies_and_doubles_nothing(
 
 
 async def test_an_answer_that_cannot_be_read_back_is_not_denied(upstream, once, monkeypatch):
-    await write(service := await once(await upstream(201)))
+    await write(service := await once(await upstream(reply(201, bytes(SMALL_ANSWER)))))
     fail(monkeypatch, service, "read_answer")
     assert outcome(await write(service)) == (502, "done")
 

@@ -5,9 +5,12 @@ from random import Random
 
 import pytest
 
+from proxy.message.headers import Headers
+from proxy.message.heads import Request
 from proxy.policy.settings import KIB
 from proxy.store import settling
 from proxy.store.claiming import Want
+from proxy.store.identity import host_name_of, identify
 from proxy.store.records import (
     Declined,
     Disabled,
@@ -40,6 +43,17 @@ async def db(location, opened):
     store = opened(location)
     await store.put_endpoint(Endpoint("acme", "https://example.com"), SECRET)
     return store
+
+
+def test_a_request_has_the_digests_that_earlier_versions_stored_for_it():
+    fields = b"Host: A.example:80|X-Api-Key: s|Idempotency-Key:  k\xff|X-B: 2|Date: x|x-b: 1"
+    headers = Headers((b"|%b|idempotency-key: j|Cookie: c" % fields).replace(b"|", b"\r\n"))
+    request = Request("POST", "/a?b", headers, "A.example:80")
+    assert [each.hex() for each in identify("r", host_name_of(request), request, b"body")] == [
+        "43bd38f945f1754f023cd77e94b1f9cd",
+        "4f304135abbe519488239e28910658b5",
+        "1afd8b9ac52e1dc6ef517551a39b567d",
+    ]
 
 
 async def test_a_claim_gives_the_request_once_and_a_large_body_in_pieces(db):
