@@ -7,7 +7,7 @@ from string import punctuation
 from urllib.parse import quote
 
 from proxy.message.body import Body
-from proxy.message.headers import Headers, decode, encode, pack
+from proxy.message.headers import Headers, decode, encode
 from proxy.message.heads import Request
 from proxy.message.quota import Quotas
 from proxy.message.stream import Broken
@@ -31,11 +31,14 @@ def new_id() -> str:
 
 def parcel_of(request: Request, body: bytes | bytearray) -> Parcel:
     id, headers, forwarded = new_id(), request.headers, request.forwarded
-    if not has_key(headers):
-        headers = headers.overridden([(b"Idempotency-Key", id.encode())])
+    if has_key(headers):
+        headers = headers.without([b"expect"])
+    else:
+        headers = headers.without([b"expect", b"idempotency-key"])
+        headers = headers.plus([(b"Idempotency-Key", id.encode())])
     if request.scheme != "http" and not forwarded:  # the store has no other place for it
         headers, forwarded = headers.plus([(b"X-Forwarded-Proto", b"https")]), True
-    head = encode(request.target) + pack(x for x in headers.fields() if x[0].lower() != b"expect")
+    head = encode(request.target) + headers.packed
     path = quote(encode(request.path), safe=punctuation)
     caller = request.peer, forwarded, request.body is not None and request.body.length is None
     checksum = zlib.crc32(body, zlib.crc32(head))
@@ -61,9 +64,12 @@ class StoredBody:
         self._offset, self._checksum = 0, zlib.crc32(claimed.parcel.head)
 
     async def read(self) -> bytes:
+        return await self.read_piece(max(LEAST_PIECE, self._memory.read_size()))
+
+    async def read_piece(self, most: int) -> bytes:
         if (left := self._parcel.size - self._offset) <= 0:
             return b""
-        size = min(left, max(LEAST_PIECE, self._memory.read_size()))
+        size = min(left, most)
         try:
             piece = await self._store.piece_of_body(self._seq, self._offset, size)
         except StoreError:

@@ -16,12 +16,15 @@ from proxy.message.quota import Quotas
 from proxy.message.stream import Broken
 from proxy.message.text import text_of
 from proxy.policy.outcome import Fault
-from proxy.policy.settings import KIB, Field
+from proxy.policy.settings import KIB, MIB, Field
 from proxy.policy.signals import retry_after
 from proxy.store.records import Claimed, Result
 from proxy.store.store import Store
 
-ANSWER_KEPT = KIB
+# In SQLite, an attempt's row that passes 1,002 bytes takes a further page of 4 KiB.
+ANSWER_KEPT = 900
+ANSWER_READ = 4 * KIB  # more than is kept, as it may be compressed or have secrets to hide
+SIGNED_AT_ONCE = MIB  # SQLite walks through a body from its start to find each piece
 ANSWER_PATIENCE = 1.0  # for the text of a refusal
 SHORTEST_SECRET = 8  # a shorter value would be found in any text
 
@@ -54,7 +57,7 @@ class Sending(ABC):
         with contextlib.suppress(Broken):
             if self._keys:  # the signature goes before the body, which is therefore read twice
                 self._signatures = Signatures(self._keys, parcel.id, time.time())
-                while piece := await pieces.read():
+                while piece := await pieces.read_piece(SIGNED_AT_ONCE):
                     self._signatures.update(piece)
                 pieces = StoredBody(self._store, self._claimed, self._quotas)
             result = await self._send(request_of(parcel, pieces, self._quotas))
@@ -109,7 +112,7 @@ async def _read_to_end(attempt: Attempt, response: Response) -> bool:
         async with asyncio.timeout(attempt.timeout.attempt if accepted else ANSWER_PATIENCE):
             with contextlib.suppress(Broken):
                 while response.stream is not None and (data := await response.stream.read()):
-                    response.body += data[: max(0, 4 * ANSWER_KEPT - heard)]
+                    response.body += data[: max(0, ANSWER_READ - heard)]
                     heard += len(data)
                     if heard > SMALL and (attempt.written_at is not None or not accepted):
                         break

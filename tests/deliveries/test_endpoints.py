@@ -107,7 +107,7 @@ async def test_each_attempt_keeps_the_start_of_its_answer(api, upstream, locatio
     await client.put("a", url, headers={"Authorization": "Bearer top-secret-value"})
     record = await client.once(await client.post("a"), state="delivered")
     assert [(each["result"], each["answer"]) for each in record["attempts"]] == [
-        ("500", "x" + "é" * 511),
+        ("500", "x" + "é" * 449),
         ("404", "\0\ufffd"),
         ("401", "bad key: (hidden)"),
         ("404", "Cannot POST /in?v=2&(hidden)"),

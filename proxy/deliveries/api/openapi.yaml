@@ -399,7 +399,7 @@ components:
           examples: ["200", connection_refused, destination_ip_prohibited]
         answer:
           type: string
-          description: The first 1 KiB of the answer's body, as text.
+          description: The first 900 bytes of the answer's body, as text.
           maxLength: 1024
 
     DeliveryPage:
