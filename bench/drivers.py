@@ -45,6 +45,7 @@ class Wrk:
     units_each: float = 1
     bytes_per_unit: int | None = None  # counts what arrived, since few large answers complete
     may_fail: float = 0
+    scheme: str = "http"
 
     def __call__(self, port: int, seconds: int) -> Work:
         requests = self.requests()
@@ -53,7 +54,7 @@ class Wrk:
             command = [
                 *(program("wrk") or []),
                 *("-t1", f"-c{self.connections}", f"-d{seconds}s", "--timeout", "30s"),
-                *("-s", Path(__file__).with_name("requests.lua"), f"http://{HOST}:{port}"),
+                *("-s", Path(__file__).with_name("requests.lua"), f"{self.scheme}://{HOST}:{port}"),
                 *("--", folder / "requests", str(len(requests))),
             ]
             ran = subprocess.run(command, capture_output=True, text=True)

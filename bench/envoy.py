@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bench.options import Options
+from bench.options import CHECK_EVERY, HEALTH_PATH, KEY_RATE, Options
 from bench.processes import HOST, Command
 
 Json = dict[str, Any]
@@ -18,25 +18,45 @@ LIMITS = ["max_retries", "max_connections", "max_pending_requests", "max_request
 
 
 def envoy(file: Path, port: int, upstream: int, options: Options, mode: str = "") -> Command:
-    manager = _extension(
+    handler = _extension(
         "extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix="s",
         use_remote_address=True,
         upgrade_configs=[{"upgrade_type": "websocket"}],
-        http_filters=[*_guards(mode), _extension("extensions.filters.http.router.v3.Router")],
+        http_filters=[
+            *_guards(mode),
+            *_key_rates(options),
+            _extension("extensions.filters.http.router.v3.Router"),
+        ],
         route_config={
             "virtual_hosts": [{"name": "v", "domains": ["*"], "routes": _routes(options, mode)}]
         },
         **_telemetry(options),
     )
+    if options.tcp:
+        kind = "extensions.filters.network.tcp_proxy.v3.TcpProxy"
+        handler = _extension(kind, stat_prefix="s", cluster="u")
     clusters = [_cluster("u", upstream, options.hosts) | _limits(mode) | _tls(options)]
     if options.http2:
         clusters[0]["http2_protocol_options"] = {}
     if options.several:
-        clusters[0]["outlier_detection"] = {"consecutive_5xx": 3, "max_ejection_percent": 67}
+        clusters[0]["outlier_detection"] = {
+            "consecutive_5xx": options.leave_out_after,
+            "base_ejection_time": f"{options.leave_out_for}s",
+            "max_ejection_percent": 67,
+        }
+    if options.health_checks:
+        every = dict.fromkeys(["timeout", "interval", "no_traffic_interval"], f"{CHECK_EVERY}s")
+        at_once = {"unhealthy_threshold": 1, "healthy_threshold": 1}
+        clusters[0]["health_checks"] = [
+            {"http_health_check": {"path": HEALTH_PATH}, **every, **at_once}
+        ]
     if options.collector:
         clusters.append(_cluster("collector", options.collector))
-    listener = {**_address(port), "filter_chains": [{"filters": [manager]}]}
+    listener = {
+        **_address(port),
+        "filter_chains": [{"filters": [handler], **_tls_to_callers(options)}],
+    }
     resources = {"listeners": [listener], "clusters": clusters}
     file.write_text(json.dumps({"static_resources": resources}))
     return ["-c", str(file), "--concurrency", "1", "-l", "error", "--disable-hot-restart"]
@@ -74,12 +94,14 @@ def _routes(options: Options, mode: str) -> list[Json]:
             retry |= {"retry_host_predicate": [other], "host_selection_retry_max_attempts": 3}
         hedge = {"hedge_on_per_try_timeout": bool(options.hedge_after)}
         action = {"cluster": "u", "timeout": "60s", "retry_policy": retry, "hedge_policy": hedge}
+        if options.services:
+            action["prefix_rewrite"] = "/"
         return {"match": match, "route": action}
 
     transient = "gateway-error,reset,connect-failure,retriable-status-codes"
     method = {"name": ":method", "string_match": {"safe_regex": {"regex": "GET|HEAD|PUT|DELETE"}}}
     return [
-        *(route({"path_separated_prefix": each}, transient) for each in options.prefixes),
+        *(route({"prefix": f"{each}/"}, transient) for each in options.prefixes),
         route({"prefix": "/", "headers": [method]}, transient),
         route({"prefix": "/"}, "connect-failure,reset-before-request"),
     ]
@@ -99,6 +121,28 @@ def _guards(mode: str) -> list[Json]:
     return []
 
 
+def _key_rates(options: Options) -> list[Json]:
+    if not options.rate_per_key:
+        return []
+    bucket = {
+        "token_bucket": {"max_tokens": KEY_RATE, "tokens_per_fill": KEY_RATE, "fill_interval": "1s"}
+    }
+    always = {"default_value": {"numerator": 100}}
+    by_key = {"request_headers": {"header_name": "authorization", "descriptor_key": "key"}}
+    limiter = _extension(
+        "extensions.filters.http.local_ratelimit.v3.LocalRateLimit",
+        stat_prefix="keys",
+        filter_enabled=always,
+        filter_enforced=always,
+        rate_limits=[{"actions": [by_key]}],
+        descriptors=[{"entries": [{"key": "key"}], **bucket}],
+        max_dynamic_descriptors=4096,
+        always_consume_default_token_bucket=False,
+        **bucket,
+    )
+    return [limiter]
+
+
 def _limits(mode: str) -> Json:
     limits: Json = dict.fromkeys(LIMITS, 10_000)
     if mode == "guarded":
@@ -113,6 +157,15 @@ def _tls(options: Options) -> Json:
     kind = "extensions.transport_sockets.tls.v3.UpstreamTlsContext"
     versions = {"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}}
     return {"transport_socket": _extension(kind, common_tls_context=trust | versions)}
+
+
+def _tls_to_callers(options: Options) -> Json:
+    if not options.identity:
+        return {}
+    file = {"filename": str(options.identity)}
+    identity = {"tls_certificates": [{"certificate_chain": file, "private_key": file}]}
+    kind = "extensions.transport_sockets.tls.v3.DownstreamTlsContext"
+    return {"transport_socket": _extension(kind, common_tls_context=identity)}
 
 
 def _telemetry(options: Options) -> Json:

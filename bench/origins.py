@@ -9,9 +9,10 @@ from pathlib import Path
 import trustme
 
 from bench.contenders import nginx_with
-from bench.processes import HOST, free_port, program, scratch_folder, serving
+from bench.processes import HOST, free_port, program, replica_hosts, scratch_folder, serving
 
 KIB, MIB = 1 << 10, 1 << 20
+REPLICAS = replica_hosts(3)  # which answer as `plain` does, on its port
 FILES = {"100": 100, "64k": 64 * KIB, "1m": MIB, "100m": 100 * MIB}
 
 
@@ -19,6 +20,7 @@ FILES = {"100": 100, "64k": 64 * KIB, "1m": MIB, "100m": 100 * MIB}
 class Origins:
     ports: dict[str, int]  # plain, tls, flaky, collector, streamer, http2
     ca_file: Path
+    identity: Path
 
 
 @contextlib.contextmanager
@@ -43,12 +45,13 @@ def origins() -> Iterator[Origins]:
                 windows = "-w", "24", "-W", "26"
                 command = [*nghttpd, *options, *windows, str(ports["http2"])]
                 running.enter_context(serving(command, ports["http2"]))
-            yield Origins(ports, folder / "ca.pem")
+            yield Origins(ports, folder / "ca.pem", folder / "server.pem")
 
 
 def _sites(folder: Path, ports: dict[str, int]) -> str:
     answer = f"return 200 {'x' * KIB};"
     many = " ".join(f"add_header X-Field-{n} value-of-field-{n};" for n in range(45))
+    replicas = " ".join(f"listen {host}:{ports['plain']} backlog=4096;" for host in REPLICAS)
     return f"""
   access_log off; sendfile on; open_file_cache max=8; add_header Cache-Control no-store;
   ssl_protocols TLSv1.3;
@@ -56,6 +59,7 @@ def _sites(folder: Path, ports: dict[str, int]) -> str:
   split_clients $request_id $fails {{ 25% 1; * 0; }}
   server {{
     listen {HOST}:{ports["plain"]} backlog=4096; listen {HOST}:{ports["tls"]} ssl;
+    {replicas}
     location / {{ {answer} }}
     location /headers {{ {many} {answer} }}
     location /files/ {{ root {folder}; }}

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from bench.cases import CASES, Case
-from bench.contenders import OURS, installed, running
+from bench.contenders import OURS, heading, installed, running
 from bench.origins import Origins, origins
 from bench.processes import BenchError, on_core, program, raise_file_limit
 from bench.report import add_contenders, command_line, figure, positive, print_table, progress
@@ -49,6 +49,7 @@ def measure(case: Case, contender: str, upstreams: Origins, seconds: int) -> Cos
     options = replace(
         case.options,
         ca_file=upstreams.ca_file if case.origin == "tls" else None,
+        identity=upstreams.identity if case.callers_tls else None,
         collector=upstreams.ports["collector"] if case.traced else None,
     )
     with on_core(1), running(contender, upstreams.ports[case.origin], options) as proxy, on_core(0):
@@ -66,16 +67,25 @@ def report(results: Results, names: list[str], contenders: list[str]) -> None:
     def label(name: str) -> str:
         return f"`{name}`: {CASES[name].about}"
 
-    peers = [each for each in contenders if each != OURS and OURS in contenders]
+    def summary(name: str, peers: list[str]) -> list[str]:
+        unit = CASES[name].unit
+        units = {"request": "", "MiB": " MiB"}.get(unit, f" {unit}s")
+        memory = (results.median((name, each), "peak_mib") for each in (OURS, "envoy"))
+        return [
+            label(name),
+            results.median((name, OURS), "rate") + units,
+            *(results.ratio((name, OURS), (name, peer), "rate") for peer in peers),
+            " / ".join(filter(None, memory)),
+        ]
+
     print_table(
         "Throughput on one core",
-        ["Case", "Per second", *contenders, *(f"Ours / {peer}" for peer in peers)],
+        ["Case", "Per second", *contenders],
         (
             [
-                label(name),
+                f"`{name}`",
                 CASES[name].unit,
-                *(results.median((name, each), "rate") for each in contenders),
-                *(results.ratio((name, OURS), (name, peer), "rate") for peer in peers),
+                *(results.median((name, x), "rate") for x in contenders),
             ]
             for name in names
         ),
@@ -103,6 +113,11 @@ def report(results: Results, names: list[str], contenders: list[str]) -> None:
     ]:
         rows = ([f"`{name}`", *(cell((name, each)) for each in contenders)] for name in shown)
         print_table(title, ["Case", *contenders], rows)
+    if OURS in contenders:
+        peers = [each for each in contenders if each != OURS]
+        ratios = (f"÷ {heading(peer)}" for peer in peers)
+        columns = ["Case", "Ours, a second", *ratios, "MiB, ours / Envoy"]
+        print_table("Summary", columns, (summary(name, peers) for name in names), padded=False)
 
 
 def main(arguments: list[str]) -> int:

@@ -1,7 +1,8 @@
-"""A quiet sidecar before three replicas: behind HAProxy in TCP mode, or behind one name.
+"""Quiet sidecars before three replicas: behind HAProxy in TCP mode, or behind one name.
 
-Half of the callers POST, which no proxy can repeat. `connections` is new connections to the
-replicas for each request. Direct callers make one for every request.
+Where one replica fails, half of the callers POST, which no proxy can repeat. `connections` is new
+connections to the replicas for each request. Direct callers make one for every request. `checks` is
+health checks for each request, which `load` leaves out.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import ClassVar
 
 from bench.options import Options
 from bench.scene import Scene, Scores, pick
+from bench.scenes import Blip, Outage
 from proxy.lab.calls import Call
 from proxy.lab.scenario import Callers, Incident, Replicas
 
@@ -84,6 +86,60 @@ class NameFlaky(BalancerFlaky):
     replicas: ClassVar = NAME
 
 
+@dataclass
+class SidecarsOneFails(Name503):
+    """Forty sidecars each get a request a second. One of three replicas answers 503 for 60 s."""
+
+    rate: float = 40
+    sidecars: int = 40
+    seconds: float = 65
+    start: float = 5
+    bar: ClassVar = {"get_errors": 0, "post_errors": 8, "duplicates": 0}
+
+    def incidents(self) -> list[Incident]:
+        return [Incident("error", self.start, replica=1)]
+
+    def score(self, calls: list[Call]) -> Scores:
+        return super().score([call for call in calls if call.at >= self.start])
+
+
+@dataclass
+class SidecarsBlip(Blip):
+    """Forty sidecars each get a GET a second. All three replicas answer 503 for 4 s."""
+
+    rate: float = 40
+    sidecars: int = 40
+    seconds: float = 19
+    start: float = 5
+    length: float = 4
+    replicas: ClassVar = NAME
+    bar: ClassVar = {"errors": 0, "load": 3.2, "errors_after": 0}
+
+    def score(self, calls: list[Call]) -> Scores:
+        return super().score(calls) | pick(self.caught(calls), "p99_ms") | self.after(calls)
+
+
+@dataclass
+class SidecarsOutage(Outage):
+    """Forty sidecars each get a GET a second. All three replicas answer 503 for 30 s."""
+
+    rate: float = 40
+    sidecars: int = 40
+    seconds: float = 45
+    start: float = 5
+    length: float = 30
+    replicas: ClassVar = NAME
+    bar: ClassVar = {"load": 1.5, "errors_after": 0.5}
+
+    def score(self, calls: list[Call]) -> Scores:
+        return pick(self.caught(calls), "errors") | super().score(calls)
+
+
+SIDECARS: dict[str, type[Scene]] = {
+    "sidecars-one-fails": SidecarsOneFails,
+    "sidecars-outage": SidecarsOutage,
+    "sidecars-blip": SidecarsBlip,
+}
 REPLICAS: dict[str, type[Scene]] = {
     "balancer-503": Balancer503,
     "balancer-hang": BalancerHang,

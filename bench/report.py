@@ -40,16 +40,18 @@ def progress(line: str) -> None:
 def figure(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2f}"
+    return f"{value:,.0f}" if abs(value) >= 20 or not value else f"{value:.2f}"
 
 
-def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned, so that it reads well in a terminal too."""
+def print_table(
+    title: str, columns: Sequence[str], rows: Iterable[Sequence[str]], *, padded: bool = True
+) -> None:
+    """Padded, it reads well in a terminal too. Otherwise it is as the manual has its tables."""
     lines = [columns, *rows]
     if len(lines) == 1:
         return
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    widths = [max(3, *map(len, column)) * padded for column in zip(*lines, strict=True)]
+    lines.insert(1, ["---".ljust(widths[0], "-"), *("--:".rjust(x, "-") for x in widths[1:])])
     print(f"### {title}\n")
     for first, *rest in lines:
         print("| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |")

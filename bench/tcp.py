@@ -1,4 +1,4 @@
-"""PostgreSQL and Redis: directly, through a `tcp` service, and through HAProxy in TCP mode.
+"""PostgreSQL and Redis: directly, through a `tcp` service, and through Envoy and HAProxy.
 
 The proxy has one core, and the server and its clients share another.
 
@@ -15,24 +15,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
-from bench.contenders import OURS
-from bench.processes import HOST, free_port, on_core, program, scratch_folder, serving
+from bench.contenders import OURS, running
+from bench.options import Options
+from bench.processes import HOST, free_port, on_core, program
 from bench.report import figure, positive, print_table, progress
 from tests.support.databases import POSTGRESQL, REDIS, PostgreSQL, Redis, server_folder
 
-DIRECT, HAPROXY = "No proxy", "HAProxy"
-HAPROXY_CONFIG = """
-global
-  nbthread 1
-  maxconn 1000
-listen database
-  mode tcp
-  timeout connect 5s
-  timeout client 1h
-  timeout server 1h
-  bind {listen}
-  server one {upstream}
-"""
+DIRECT = "No proxy"
 
 Measure = Callable[[int], float]  # from the port to connect to
 
@@ -42,20 +31,8 @@ def front(name: str, scheme: str, server: int) -> Iterator[int]:
     if name == DIRECT:
         yield server
         return
-    port = free_port()
-    listen, upstream = f"{HOST}:{port}", f"{HOST}:{server}"
-    with scratch_folder() as folder, contextlib.ExitStack() as stack:
-        file = folder / "config"
-        if name == OURS:
-            service = f"{{listen: '{listen}', upstream: '{scheme}://{upstream}'}}"
-            file.write_text(f"{{admin: off, tcp: [{service}]}}")
-            command = [sys.executable, "-m", "proxy", "run", str(file)]
-        else:
-            file.write_text(HAPROXY_CONFIG.format(listen=listen, upstream=upstream))
-            command = [*(program("haproxy") or []), "-f", str(file)]
-        with on_core(0):
-            stack.enter_context(serving(command, port))
-        yield port
+    with on_core(0), running(name, server, Options(tcp=scheme)) as proxy, on_core(1):
+        yield proxy.port
 
 
 def output_of(*command: object) -> str:
@@ -125,7 +102,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not (POSTGRESQL and REDIS):
         parser.error("it needs Debian's postgresql and redis-server")
-    names, rows = [DIRECT, OURS, *([HAPROXY] if program("haproxy") else [])], []
+    names, rows = [DIRECT, OURS, *filter(program, ["envoy", "haproxy"])], []
     with server_folder() as folder, on_core(1):
         PostgreSQL.create(folder)
         postgresql, redis = PostgreSQL(folder, free_port()), Redis(folder, free_port())

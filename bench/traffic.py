@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections import defaultdict
 
+from bench.options import HEALTH_PATH
 from bench.processes import HOST, free_port, replica_hosts
 from proxy.lab.calls import Call, draw_calls
 from proxy.lab.faults import FaultyUpstream
@@ -43,10 +45,11 @@ class Trial:
         self.upstream_port = free_port()
         self.hosts = replica_hosts(scenario.replicas.count)
         self.hits: dict[str, list[float]] = {host: [] for host in self.hosts}
+        self.health_checks = 0  # since the run began
         self._closures = scenario.closures
         self._replicas = scenario.replicas
         self._upstream = FaultyUpstream(scenario)
-        self._began = time.monotonic()
+        self._began = math.inf  # so no fault has begun
         self._idle_upstream: set[asyncio.StreamWriter] = set()
         self._idle_callers: dict[int, list[Connection]] = defaultdict(list)  # by port
 
@@ -67,7 +70,7 @@ class Trial:
 
     async def run(self, ports: list[int]) -> None:
         """`ports` has one entry for each sidecar."""
-        self._began = time.monotonic()
+        self._began, self.health_checks = time.monotonic(), 0
         async with asyncio.TaskGroup() as group:
             group.create_task(self._close_port_on_schedule())
             for call in self.calls:
@@ -90,18 +93,21 @@ class Trial:
             host = writer.get_extra_info("sockname")[0]
             for use in itertools.count():
                 self._idle_upstream.add(writer)
-                _, headers = await read_head(reader)
+                (_, target, _), headers = await read_head(reader)
                 self._idle_upstream.discard(writer)
                 await read_body(reader, headers)
-                number = int(headers["x-call"])
-                self.hits[host].append(self.now())
-                call = self.calls[number]
+                if target == HEALTH_PATH:
+                    self.health_checks += 1
+                    call = Call(self.now(), "GET", target, number=-self.health_checks)
+                else:
+                    self.hits[host].append(self.now())
+                    call = self.calls[int(headers["x-call"])]
                 call.connections += not use
                 reply = self._upstream.receive(call, self.now(), self.hosts.index(host))
                 await asyncio.sleep(reply.delay)
                 if reply.broken == "reset":
                     break
-                body = body_for(number) if reply.status == 200 else b"unavailable"
+                body = body_for(call.number) if reply.status == 200 else b"unavailable"
                 closing = not self._server.is_serving()
                 extra = f"Retry-After: {reply.retry_after}\r\n" if reply.retry_after else ""
                 extra += "Connection: close\r\n" * closing

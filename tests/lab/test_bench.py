@@ -3,6 +3,7 @@ import re
 import pytest
 
 from bench import faults, fleets, worlds
+from bench.mixed import Callers, Upstream
 from bench.scenes import Restart
 
 
@@ -34,6 +35,34 @@ async def test_real_sidecars_hide_a_restart_that_fails_direct_callers():
     scene = Restart(rate=40, seconds=1, start=0.1, length=0.8, sidecars=2)
     direct, ours = [await faults.play_over_sockets(scene, x) for x in (faults.DIRECT, faults.OURS)]
     assert direct["errors"] > ours["errors"] == ours["duplicates"] == 0
+
+
+def test_the_summary_has_each_scene_and_leaves_out_what_is_zero_for_everyone(capsys):
+    faults.main(["blip", "restart", "--clock", "virtual", "--set", "rate=5"])
+    summary = capsys.readouterr().out.partition("Summary of faults")[2]
+    assert "| `blip` | errors | 100 | **0** |" in summary
+    assert "`restart`" in summary and "duplicates" not in summary
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("blip", [5, 5, 2]), ("sidecars-blip", [6, 6]), ("name-503", [12])]
+)
+def test_plays_go_side_by_side_as_far_as_their_rates_and_processes_allow(name, sizes):
+    batches = faults.batches([(name, "any")] * 12, {name: faults.ALL[name]()}, processes=250)
+    assert list(map(len, batches)) == sizes
+
+
+@pytest.mark.parametrize("http2", [False, True])
+async def test_the_soak_notices_a_post_that_arrives_twice(http2):
+    wrong = []
+    await (upstream := Upstream(wrong)).start()
+    callers = Callers(upstream.port, upstream, wrong)
+    order = callers.order(method="POST", upload=100_000, download=100_000, http2=http2)
+    assert (await callers.call(order), wrong) == ("right", [])
+    await callers.call(order)
+    callers.hang_up()
+    upstream.crash()
+    assert wrong == [f"the upstream got POST {order.target} twice"]
 
 
 def test_the_fleet_table_has_a_column_for_each_size(capsys):
