@@ -5,20 +5,23 @@ from collections import deque
 
 from proxy.policy.durations import FOREVER
 
+TICK = 0.001  # uvloop's clock and timers move in these steps
 # Timers are coarse, so a turn that was missed by this much is made up for.
 SLACK = 0.02
 
+# A cut is small, since the rate that drew a 429 is seldom far over the limit. The first one may be
+# deeper, but a burst of refusals must not throttle a route.
 CUT, DEEPEST_CUT = 0.85, 0.5
 GROWTH = 0.01  # for each success
 MOST_GROWTH = 0.05  # which is 5% a second, or it would outrun a limit that refuses once a window
 DOUBLES_IN = 30.0  # without a 429, so that a low rate recovers in time
-LEAST_RATE = 0.05
-LIFTS_AT = 4  # times what is being sent
+LEAST_RATE = 0.05  # one in 20 s, or nothing would show that the limit has gone
+LIFTS_AT = 4  # times what is being sent, where it limits nobody and is no longer being tested
 # A 429 adds one to the evidence and any other answer takes STRAY_WEIGHT from it, so it takes a
 # quarter of the answers to add up to a limit. A tenth does so by chance once in a million.
 STRAY_WEIGHT = 1 / 3
 ENOUGH_EVIDENCE = 7.0
-REMEMBERED = 256  # times of sending
+REMEMBERED = 256  # times of sending, which give the rate to within a few percent
 
 
 class Rate:
@@ -38,8 +41,12 @@ class Rate:
         if not self.has_turn(now):
             return False
         if self.per_second is not None:
-            late = now - self.next_turn > SLACK
-            self.next_turn = (now if late else self.next_turn) + 1 / self.per_second
+            gap = 1 / self.per_second
+            if now - self.next_turn > SLACK:
+                # No timer can space turns within a tick. Without the slack, callers would queue
+                # for the next tick under a rate that they are nowhere near.
+                self.next_turn = now - SLACK if gap < TICK else now
+            self.next_turn += gap
         return True
 
     def least_wait(self, ahead: int, now: float) -> float:
@@ -54,20 +61,22 @@ class Rate:
 
 
 class AdaptiveRate(Rate):
-    def __init__(self) -> None:
-        super().__init__(None)
+    def __init__(self, most: float | None = None) -> None:
+        """`most` is the rate while none is learnt."""
+        super().__init__(most)
+        self._most = most
         self._sent: deque[float] = deque(maxlen=REMEMBERED)
         self._refused: deque[float] = deque(maxlen=REMEMBERED)
         self._evidence = 0.0
         self._refused_in_a_row = 0
         self._cut_at = float("-inf")
-        self._grown_at = 0.0
+        self._grown_at = FOREVER
         self._may_cut = True
         self._surely_refused = 0.0  # the rate after the last cut that rested on enough evidence
 
     @property
     def in_question(self) -> bool:
-        return bool(self._evidence or self.per_second)
+        return self._evidence > 0 or self.per_second != self._most
 
     def take(self, now: float) -> bool:
         taken = super().take(now)
@@ -76,7 +85,8 @@ class AdaptiveRate(Rate):
         return taken
 
     def least_wait(self, ahead: int, now: float) -> float:
-        return super().least_wait(0, now)  # the rate may yet grow
+        # The rate may yet grow.
+        return super().least_wait(0, now) + (ahead / self._most if self._most else 0)
 
     def succeeded(self, sent: float, now: float) -> None:
         self._refused_in_a_row = 0
@@ -89,7 +99,8 @@ class AdaptiveRate(Rate):
         self._evidence = min(ENOUGH_EVIDENCE, self._evidence + 1)
         self._refused.append(now)
         self._refused_in_a_row = min(REMEMBERED, self._refused_in_a_row + 1)
-        if self._may_cut and (self.per_second or self._evidence == ENOUGH_EVIDENCE):
+        is_limit = self.per_second != self._most or self._evidence == ENOUGH_EVIDENCE
+        if is_limit and self._may_cut and self._sent:
             self._cut(now)
         # The more callers a pause would hold, the surer it must be that this is no stray 429.
         if wait and 2**self._refused_in_a_row >= _since(self._sent, now - wait):
@@ -114,8 +125,8 @@ class AdaptiveRate(Rate):
         sending = min(self.sending(now), self.per_second or FOREVER)
         # The first cut goes straight to the share that is accepted.
         refused = _since(self._refused, self._sent[0]) / len(self._sent)
-        share = CUT if self.per_second else min(CUT, max(DEEPEST_CUT, 1 - refused))
-        self.per_second = max(LEAST_RATE, share * sending)
+        share = min(CUT, max(DEEPEST_CUT, 1 - refused)) if self.per_second == self._most else CUT
+        self.per_second = min(self._most or FOREVER, max(LEAST_RATE, share * sending))
         self._cut_at = self._grown_at = now
         self._may_cut = False
         if self._evidence == ENOUGH_EVIDENCE:
@@ -124,16 +135,17 @@ class AdaptiveRate(Rate):
             self._lift()  # a few 429s whatever the rate are not about the rate
 
     def _grow(self, now: float) -> None:
-        if self.per_second is None:
+        if self.per_second is None or self.per_second == self._most:
             return
         self.per_second += min(MOST_GROWTH, GROWTH * self.per_second)
-        self.per_second *= 2 ** min(1, (now - self._grown_at) / DOUBLES_IN)
+        self.per_second *= 2 ** min(1, max(0, now - self._grown_at) / DOUBLES_IN)
         self._grown_at = now
-        if not self._evidence and self.per_second > LIFTS_AT * self.sending(now):
+        unused = self._sent and self.per_second > LIFTS_AT * self.sending(now)
+        if (unused and not self._evidence) or self.per_second > (self._most or FOREVER):
             self._lift()
 
     def _lift(self) -> None:
-        self.per_second, self._may_cut = None, True
+        self.per_second, self._may_cut = self._most, True
 
     def sending(self, now: float) -> float:
         """The rate of late, or over the last second if a burst makes that higher."""

@@ -36,13 +36,15 @@ class SharedRate(Rate):
         self._taken: deque[float] = deque()  # the last, and all within the last batch's time
         self._answered = self._refused = 0  # still to be reported
         self._waits_until = self._latency = self._round_trip = 0.0
-        self._booked_at = self._books_at = self._counts_until = self._paused_until = -FOREVER
+        self._booked_at = self._paused_until = -FOREVER
+        self._books_at = -FOREVER  # after a booking that got no turns
+        self.counts_until = -FOREVER  # answers are reported for a while after a refusal
         self._untold = Fading(1)  # answers while all is well
         self._own, self._all = Fading(SHARE_OVER), Fading(SHARE_OVER)
 
     def has_turn(self, now: float) -> bool:
         self._review(now)
-        return super().has_turn(now) and bool(self._turns or not self.per_second)
+        return bool(self._turns or not self.per_second) and super().has_turn(now)
 
     def lacks_turns(self, now: float) -> bool:
         """Whether only a booking stands between a caller and its turn."""
@@ -56,12 +58,17 @@ class SharedRate(Rate):
             self._taken.append(now)
         return True
 
+    @property
+    def is_running_low(self) -> bool:
+        """A quick test that is true whenever a booking ahead may be due."""
+        return 2 * len(self._turns) < len(self._taken) and self.per_second is not None
+
     def least_wait(self, ahead: int, now: float) -> float:
         return max(0, self.next_turn - now) + (ahead / self._stated if self._stated else 0)
 
     def succeeded(self, sent: float, now: float) -> None:
         self._latency = now - sent
-        if self.per_second or now < self._counts_until:
+        if self.per_second or now < self.counts_until:
             self._answered += 1
         else:
             self._untold.add(1, now)
@@ -74,7 +81,7 @@ class SharedRate(Rate):
         """When a booking is due even if no turn is wanted."""
         if self._refused or self._has_verdict(now):
             return now
-        if self._answered and now < self._counts_until:
+        if self._answered and now < self.counts_until:
             return self._booked_at + BATCH
         return self._leader.looks_at(self._booked_at, now) if self._leader else FOREVER
 
@@ -109,14 +116,14 @@ class SharedRate(Rate):
         last = self._totals if self._totals and self._totals.born == totals.born else None
         if last and totals.serial <= last.serial:
             return
-        self._totals = totals
+        self._totals, self.per_second = totals, self._stated or totals.learnt or None
         if last is None or totals.edition != last.edition:
             self._turns.clear()
             self._books_at = -FOREVER
         if last is not None:
             self._all.add(totals.answered + totals.refused - last.answered - last.refused, now)
         if totals.refused > (last.refused if last else 0):
-            self._counts_until = now + COUNTS_FOR
+            self.counts_until = now + COUNTS_FOR
             self._answered += round(self._untold.add(0, now))
             self._untold = Fading(1)
         if totals.pause:
@@ -132,9 +139,13 @@ class SharedRate(Rate):
         self._leader, self._may_lead = None, False
 
     def alone(self, size: int, now: float) -> Rate:
-        """Its last known share. `now` is when the fleet was lost."""
+        """Its last known share. `now` is when the fleet was lost.
+
+        A share of a stated rate is lowered by 429s, since it is only a guess: a proxy that has
+        never heard from the fleet takes the whole.
+        """
         share = min(1, (self._own.add(0, now) + 1) / (self._all.add(0, now) + size))
-        rate = Rate(None) if self._stated else AdaptiveRate()
+        rate = AdaptiveRate(self._stated and self._stated * share)
         rate.per_second = self.per_second and self.per_second * share
         spaced = self._taken[-1] + 1 / rate.per_second if self._taken and rate.per_second else 0
         rate.next_turn = max(self._paused_until, spaced)
@@ -171,9 +182,11 @@ class SharedRate(Rate):
         return min(most, max(waiting - in_hand, expected))
 
     def _review(self, now: float) -> None:
-        self.per_second = self._stated or (self._totals and self._totals.learnt) or None
-        turns = self._turns
-        while turns and turns[0] < max(self._paused_until, now - LAPSES - self._round_trip):
+        """Drops the turns that have lapsed, and works out `next_turn`."""
+        turns, paused_until = self._turns, self._paused_until
+        while turns and (turns[0] < paused_until or turns[0] < now - LAPSES - self._round_trip):
             turns.popleft()
-        booked = turns[0] if turns else self._books_at
-        self.next_turn = max(self._paused_until, booked if self.per_second else -FOREVER)
+        if not self.per_second:
+            self.next_turn = paused_until
+        else:
+            self.next_turn = turns[0] if turns else max(paused_until, self._books_at)

@@ -7,7 +7,7 @@ from proxy.engine.gate.claim import Claim, Queue
 from proxy.message.heads import Request
 from proxy.policy.outcome import Stop
 from proxy.policy.owners import credential_of
-from proxy.policy.rate import AdaptiveRate, Rate
+from proxy.policy.rate import TICK, AdaptiveRate, Rate
 from proxy.policy.settings import RateLimit
 
 # Of one route. Past it, the one that has been quiet for longest starts afresh.
@@ -48,7 +48,7 @@ class Pacer:
 
     def _schedule(self) -> None:
         if self._timer is None:
-            wait = max(0.001, self.rate.next_turn - self._loop.time())
+            wait = max(TICK, self.rate.next_turn - self._loop.time())
             self._timer = self._loop.call_later(wait, self._serve)
 
     def _serve(self) -> None:
@@ -81,10 +81,18 @@ class Pacers:
             return self._of(self._digest(credential_of(request.headers.packed, request.target)))
         return self._of(self._digest(request.headers.joined(self._scope)))
 
+    def try_take(self, own: Pacer | None) -> bool:
+        """A turn under both rates, or under neither."""
+        if own is None or self.common is None:
+            pacer = own or self.common
+            return pacer is None or pacer.try_take()
+        return own.has_turn and self.common.try_take() and own.try_take()
+
     def succeeded(self, own: Pacer | None, sent: float, now: float) -> None:
-        for pacer in (own, self.common):
-            if pacer is not None:
-                pacer.succeeded(sent, now)
+        if own is not None:
+            own.succeeded(sent, now)
+        if self.common is not None:
+            self.common.succeeded(sent, now)
 
     def refused(self, own: Pacer | None, wait: float, now: float) -> None:
         """Only an owner's first refusal says anything about the others."""

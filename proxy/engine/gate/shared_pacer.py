@@ -5,7 +5,6 @@ from functools import partial
 from random import Random
 
 from proxy.engine.fleet import Group
-from proxy.engine.gate.breaker import TICK
 from proxy.engine.gate.claim import Claim
 from proxy.engine.gate.pacer import Pacer, Pacers
 from proxy.message.headers import pack
@@ -13,6 +12,7 @@ from proxy.policy.bookings import Booking, Grant, Totals
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Stop
 from proxy.policy.owners import credential_of
+from proxy.policy.rate import TICK
 from proxy.policy.settings import RateLimit, Upstream
 from proxy.policy.shared_rate import SharedRate
 
@@ -35,21 +35,21 @@ class SharedPacer(Pacer):
 
     @property
     def has_turn(self) -> bool:
-        self._is_joined()
+        self._follow_fleet()
         return super().has_turn
 
     def try_take(self) -> bool:
-        self._is_joined()
-        if taken := super().try_take():
+        self._follow_fleet()
+        taken = super().try_take()
+        if taken and self._shared.is_running_low:
             self._book()
         return taken
 
     async def take(self, claim: Claim) -> Stop | None:
-        """A round trip does not count as being held. One under way may have no turn for it."""
-        for _ in range(2):
-            if self.queue or not (
-                self._is_joined() and self._shared.lacks_turns(self._loop.time())
-            ):
+        """Waiting for a booking does not count as being held."""
+        for _ in range(2):  # since one that is already under way may have no turn for this caller
+            now = self._loop.time()
+            if self.queue or not (self._follow_fleet() and self._shared.lacks_turns(now)):
                 break
             self._early += 1
             try:
@@ -61,11 +61,12 @@ class SharedPacer(Pacer):
         return await super().take(claim)
 
     def succeeded(self, sent: float, now: float) -> None:
-        super().succeeded(sent, now)
-        self._report()
+        self.rate.succeeded(sent, now)
+        if now < self._shared.counts_until:
+            self._report()
 
     def refused(self, wait: float, now: float) -> None:
-        self._is_joined()
+        self._follow_fleet()
         super().refused(wait, now)
         self._book()
 
@@ -76,7 +77,8 @@ class SharedPacer(Pacer):
     def retire(self) -> None:
         self._shared.resign()
 
-    def _is_joined(self) -> bool:
+    def _follow_fleet(self) -> bool:
+        """Switches `rate` if the fleet has been lost or joined. Gives whether it is joined."""
         fleet = self._group.fleet
         if fleet.joined:
             self.rate = self._shared
@@ -85,12 +87,12 @@ class SharedPacer(Pacer):
         return fleet.joined
 
     def _serve(self) -> None:
-        self._is_joined()
+        self._follow_fleet()
         super()._serve()
         self._book()
 
     def _book(self) -> None:
-        if self._booked is not None or not self._is_joined():
+        if self._booked is not None or not self._follow_fleet():
             return
         if booking := self._shared.booking(len(self.queue) + self._early, self._loop.time()):
             self._booked = asyncio.Event()
@@ -123,7 +125,7 @@ class SharedPacer(Pacer):
     def _on_report_due(self) -> None:
         self._reporter, self._reports_at = None, FOREVER
         self._book()
-        if self._booked is None and self._is_joined():
+        if self._booked is None and self._follow_fleet():
             self._report()
 
 

@@ -27,7 +27,7 @@ class Gate:
         self._slots = tuple(each for each in self._stages if isinstance(each, Slots))
 
     def try_enter(self, own: Pacer | None, visit: Visit | None = None) -> tuple[Permit, ...] | None:
-        """The way in that never waits. Without `visit` it is open only while all is well."""
+        """The way in that never waits. While the breaker is `holding`, only a hedge can use it."""
         breaker = self.breaker
         if (
             breaker is not None
@@ -38,12 +38,8 @@ class Gate:
         for slots in self._slots:
             if slots.used >= slots.limit:
                 return None
-        if self.pacers is not None:
-            pacers = [each for each in (own, self.pacers.common) if each is not None]
-            if not all(each.has_turn for each in pacers):
-                return None
-            for pacer in pacers:
-                pacer.try_take()
+        if self.pacers is not None and not self.pacers.try_take(own):
+            return None
         for slots in self._slots:
             slots.used += 1
         return self._slots
