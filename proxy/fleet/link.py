@@ -28,9 +28,11 @@ from proxy.policy.rate import LEAST_RATE
 
 log = logging.getLogger("proxy.fleet")
 
-PATIENCE, JOINING_PATIENCE = 0.4, 5.0
-CHECK_EVERY = 2.5
-REJOIN_AFTER = 0.5, 1.5
+# A caller under a shared rate can wait this long for a server that has frozen, so it is short.
+PATIENCE = 0.4
+JOINING_PATIENCE = 5.0  # nobody waits for that, and it takes a lookup, TLS and a login
+CHECK_EVERY = 2.5  # so that an idle proxy notices a lost server within 3 s
+REJOIN_AFTER = 0.5, 1.5  # spread, so that a fleet does not come back in one burst
 MOST_AT_ONCE = 256  # commands, so that a long queue is not taken for a slow server
 
 BOOK = files(__package__).joinpath("book.lua").read_text()

@@ -117,7 +117,7 @@ def waiting(route: Route) -> dict[Line, int]:
 
 def own_connections(upstream: Upstream) -> Slots | None:
     """A twin that `inject` has made counts towards the real one's."""
-    return upstream.connections if upstream.name == upstream.settings.name else None
+    return None if upstream.is_twin else upstream.connections
 
 
 def budget_left(route: Route) -> float | None:

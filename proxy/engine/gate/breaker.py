@@ -2,31 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import NamedTuple
 
 from proxy.engine.fleet import Group
-from proxy.engine.gate.claim import Claim
+from proxy.engine.gate.claim import Claim, Undo
 from proxy.engine.watching import Watched
 from proxy.message.heads import Request
 from proxy.policy import settings
+from proxy.policy.breaker.fleet_machine import FleetMachine
 from proxy.policy.breaker.machine import Machine
 from proxy.policy.breaker.marks import MEMBER, Marks, marks_of
 from proxy.policy.breaker.peers import Report
 from proxy.policy.breaker.visit import Sent, Visit
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Ending, Line, Stop
+from proxy.policy.rate import TICK
 from proxy.policy.retry import Outlook
 
 log = logging.getLogger(__name__)
-
-TICK = 0.001  # uvloop's clock and timers move in these steps
-
-
-class Pass(NamedTuple):
-    free: Callable[[], None]
 
 
 class Breaker:
@@ -39,7 +33,8 @@ class Breaker:
         group: Group | None = None,
     ) -> None:
         """Without `addresses` it holds nobody for a closed port."""
-        self.machine = Machine(wanted, group.fleet.member if group else 0)
+        self._in_fleet = FleetMachine(wanted, group.fleet.member) if group else None
+        self.machine = self._in_fleet or Machine(wanted)
         self._group = group
         self.further_on: dict[Visit, Claim] = {}  # in a later queue, from which an opening recalls
         self._route_name = route_name
@@ -74,7 +69,7 @@ class Breaker:
             may_go = False
         self._advance(now)
         if may_go is not None:
-            claim.grant(Pass(partial(self._give_back, visit)))
+            claim.grant(Undo(partial(self._give_back, visit)))
             return None if may_go else Stop.BREAKER
         self._held[visit] = claim
         try:
@@ -100,7 +95,8 @@ class Breaker:
         self._advance(now)
 
     def hear(self, report: Report) -> None:
-        self.machine.hear(report, now := self._now())
+        assert self._in_fleet is not None
+        self._in_fleet.hear(report, now := self._now())
         self._advance(now)
 
     def marks_of(self, request: Request) -> Marks:
@@ -111,8 +107,8 @@ class Breaker:
 
     def _now(self) -> float:
         """It also brings the machine's view of the fleet up to date."""
-        if (group := self._group) is not None:
-            self.machine.in_fleet_of(group.size if group.fleet.joined else 0)
+        if (group := self._group) and self._in_fleet:
+            self._in_fleet.resize(group.size if group.fleet.joined else 0)
         return self._loop.time()
 
     def _check_addresses(self) -> None:
@@ -129,10 +125,10 @@ class Breaker:
         while self._group is not None and self.machine.peers.reports:
             self._group.fleet.tell(self._group, self.machine.peers.reports.pop(0))
         while self.machine.streaks.news:
-            self._tell(*self.machine.streaks.news.popleft())
+            self._announce(*self.machine.streaks.news.popleft())
         for visit, may_go in verdicts.items():
-            # One that has just stopped waiting frees its pass all the same.
-            self._held[visit].grant(Pass(partial(self._give_back, visit)))
+            # One that has just stopped waiting frees its permit all the same.
+            self._held[visit].grant(Undo(partial(self._give_back, visit)))
             self._held[visit].wake(None if may_go else Stop.BREAKER)
         if (at := self.machine.next_at) < self._wakes_at:
             if self._timer is not None:
@@ -144,7 +140,8 @@ class Breaker:
         self._timer, self._wakes_at = None, FOREVER
         self._advance(self._now())
 
-    def _tell(self, prefix: str | None, opened: bool) -> None:
+    def _announce(self, prefix: str | None, opened: bool) -> None:
+        """Logs an opening or closing, and calls back those who must not wait where they are."""
         cause = "unreachable" if prefix is None else "fleet"
         about = {"prefix": prefix} if prefix else {"cause": cause}
         extra = {"fields": {"route": self._route_name, **about, "held": self.waiting}}

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from proxy.message.quota import Quota
 from proxy.policy.breaker.visit import Visit
@@ -14,6 +14,12 @@ from proxy.policy.outcome import Line, Stop
 
 class Permit(Protocol):
     def free(self) -> None: ...
+
+
+class Undo(NamedTuple):
+    """A permit that is just a function to call."""
+
+    free: Callable[[], None]
 
 
 # An ordered dictionary, so that joining, leaving and serving cost the same at any length.

@@ -129,7 +129,7 @@ class Addresses(Generic[E]):
 
     def checked(self, replica: Replica[E], failure: str | None) -> None:
         if replica.fails_check != bool(failure) and replica in self.replicas:
-            replica.checked(passed=not failure)
+            replica.fails_check = bool(failure)
             if failure:
                 self._say(logging.WARNING, "health check failed", replica, cause=failure)
             else:
@@ -181,11 +181,11 @@ class Addresses(Generic[E]):
             if not replica.down:
                 error = self.why_unready(replica) or fault.label
                 self._say(logging.WARNING, "address down", replica, error=error)
-            replica.connected(fault)
+            replica.down = fault
         self._review()
 
     def _stop_probing(self, replica: Replica[E]) -> None:
-        replica.connected(None)
+        replica.down = None
         if (prober := self._probers.pop(replica, None)) is not None:
             prober.cancel()
 
@@ -219,7 +219,7 @@ class Addresses(Generic[E]):
         self._review()
 
     def _review(self) -> None:
-        """Works out what follows from the replicas' states. Each test gives way if none passes."""
+        """Works out which replicas are in use. A filter that leaves none is skipped."""
         now, replicas = self._loop.time(), self.replicas
         reachable = [each for each in replicas if not each.down or each.endpoint.serves(now)]
         usable = reachable or replicas

@@ -28,6 +28,8 @@ MOVE_ON_AFTER = 0.25  # RFC 8305
 
 
 class Upstream(Addresses[Connections]):
+    is_twin = False  # `inject` has made it, and it shares the real one's `connections`
+
     def __init__(
         self,
         upstream: settings.Upstream,

@@ -99,6 +99,7 @@ class Link(ABC):
         return again
 
     def doubt(self) -> None:
+        """It may be dead, so no retry or write is to take it."""
         self.fresh_until = -FOREVER
 
     @property
@@ -216,7 +217,7 @@ class Connections(ABC):
     def _best(self, attempt: Attempt) -> Link | None:
         """The latest that worked, or else the one whose failure is longest ago."""
         now, earlier, last_resort = attempt.started_at, attempt.earlier, None
-        # With no new connection to be had, an old one is the smaller risk.
+        # One that could not dial takes an old connection, as in `send_on_any`.
         choosy = attempt.cautious and not any(self._could_not_dial(each) for each in earlier)
         for link in islice(reversed(self.idle), LOOK_AT):
             if not _alive(link, now) or (choosy and now >= link.fresh_until):

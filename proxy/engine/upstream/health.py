@@ -75,9 +75,9 @@ class Health:
         # Sick is taken to mean failing half of the attempts that would succeed elsewhere.
         usual = max(LEAST_SHARE, median_low(each._share for each in others))
         self._suspicion = min(CERTAIN, self._suspicion + math.log2((1 + usual) / (2 * usual)))
-        outdone = any(each._worked(self._suspected_since, sent) for each in others)
+        others_worked = any(each._worked(self._suspected_since, sent) for each in others)
         needed = ENOUGH if now - self._suspected_since >= LASTING else CERTAIN
-        if not (self.left_out or (self._suspicion >= needed and outdone)):
+        if not (self.left_out or (self._suspicion >= needed and others_worked)):
             return False
         relapse = self.left_out or now - self._trial_at < LONGEST_ABSENCE
         self.absence = min(LONGEST_ABSENCE, 2 * self.absence) if relapse else FIRST_ABSENCE

@@ -9,7 +9,7 @@ from copy import copy
 from functools import partial
 
 from proxy.engine.attempt import Attempt
-from proxy.engine.gate.breaker import Pass
+from proxy.engine.gate.claim import Undo
 from proxy.engine.lag import Timer
 from proxy.engine.problems import Faked, failed_call, problem
 from proxy.engine.upstream.attempts import Upstream
@@ -37,6 +37,8 @@ Step = Callable[[], object]
 
 
 class Injecting(Upstream):
+    is_twin = True
+
     def __init__(self, real: Upstream, inject: Inject) -> None:
         super().__init__(real.settings, real.endpoint_for, real.random, real.resolver_for)
         self.name = f"{real.name} ({inject})"
@@ -111,13 +113,13 @@ class Injecting(Upstream):
     def _end_after(self, attempt: Attempt, seconds: float, end: Step) -> None:
         """Or once it is retired. The attempt's timeouts run on, but `idle` is a connection's."""
         self._kept_waiting[attempt] = end
-        attempt.hold(Pass(partial(self._kept_waiting.__delitem__, attempt)))
+        attempt.hold(Undo(partial(self._kept_waiting.__delitem__, attempt)))
         if seconds > (idle := attempt.timeout.idle or FOREVER):
             seconds, end = idle, partial(attempt.cut_off, Fault.IDLE)
         if not seconds:
-            attempt.hold(Pass(self._loop.call_soon(end).cancel))
+            attempt.hold(Undo(self._loop.call_soon(end).cancel))
         elif seconds < FOREVER:
-            attempt.hold(Pass(Timer(self._loop, seconds, end).cancel))
+            attempt.hold(Undo(Timer(self._loop, seconds, end).cancel))
 
 
 def _faked(request: Request, status: int, fields: tuple[Field, ...]) -> Faked:

@@ -75,9 +75,3 @@ class Replica(Generic[E]):
     def count_failure(self, cause: str) -> None:
         self.failures += 1
         self.last_failure = cause
-
-    def connected(self, fault: Fault | None) -> None:
-        self.down = fault
-
-    def checked(self, passed: bool) -> None:
-        self.fails_check = not passed

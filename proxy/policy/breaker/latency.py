@@ -3,9 +3,10 @@
 from proxy.policy.breaker.visit import Sent, Visit
 from proxy.policy.durations import FOREVER
 
-# Evidence this old, in seconds, says nothing about now.
+# Evidence this old, in seconds, says nothing about now: a deploy or a restart is over by then.
 MEMORY = 30.0
-# Seconds for one more probe and its answer, for a caller whose time is up.
+# Seconds for one more probe and its answer, for a caller whose time is up. It is the longest
+# gap between probes and 0.1 s.
 GRACE = 0.45
 # Something is slow if it takes this many times as long as usual, plus a margin for noise.
 SLOW_FACTOR = 2

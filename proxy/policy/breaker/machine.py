@@ -3,21 +3,21 @@
 Failures form streaks (streaks.py), and a request is in the state of the oldest one that it is like:
 
     CLOSED       No streak is about it. It goes.
-    FAILING      Its own failure is in a streak. With `backoff.stretch` it waits in the line.
-    OPEN         `failures` requests have failed in a row. New ones wait in the line too.
+    FAILING      Its own failure is in a streak. With `backoff.stretch` it waits for that to end.
+    OPEN         `failures` requests have failed in a row. New ones wait too.
     UNREACHABLE  No address accepts a connection. Everyone waits in the backlog.
     OVERLOADED   Answers are slow, after a streak of none. Everyone goes through the backlog.
 
-1. A line shares one backoff: now and then one of its callers goes as a probe (line.py).
+1. A streak's waiters share one backoff: now and then one of them goes as a probe (waiters.py).
 2. A success ends the streaks that it is like. Their callers go, through the backlog if it was open.
 3. The backlog leaves as fast as the upstream takes it (release.py). New callers do not wait for it.
 4. A streak's horizon is `max_wait` after it first held a caller. Past it nothing is retried, and a
    caller is refused once a probe that was sent after it came has failed.
 5. Nobody is held for longer than `max_wait` and GRACE.
 6. Callers who left show only that the upstream is slow. For that, nobody is refused.
-7. In a fleet, the others' attempts count like its own (peers.py), and all share one pace of release
-   (ramp.py). A proxy that has failed where another then succeeded stands apart until it succeeds.
-8. While retries cure a busy route's failures, it follows only requests that fail (scatter.py).
+7. While retries cure a busy route's failures, it follows only requests that fail (scatter.py).
+
+fleet_machine.py adds the rules for a fleet.
 """
 
 import heapq
@@ -27,14 +27,14 @@ from itertools import count
 
 from proxy.policy import settings
 from proxy.policy.breaker.latency import GRACE, SLOW_MARGIN, UsualLatency
-from proxy.policy.breaker.line import Line
-from proxy.policy.breaker.marks import ENDPOINT, MEMBER
-from proxy.policy.breaker.peers import News, Peers, Report
+from proxy.policy.breaker.marks import Marks
+from proxy.policy.breaker.peers import Peers
 from proxy.policy.breaker.ramp import Ramp
 from proxy.policy.breaker.release import FIRST_SIZE, Release
 from proxy.policy.breaker.scatter import Scatter
 from proxy.policy.breaker.streaks import Streak, Streaks
 from proxy.policy.breaker.visit import Failed, Sent, Visit
+from proxy.policy.breaker.waiters import Waiters
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Ending
 from proxy.policy.retry import Outlook
@@ -44,15 +44,6 @@ PATIENT = 1.25
 # The backlog holds a caller for at most this many times as long as it had waited. A limit that
 # grows with each answer is too slow for an upstream whose answers take seconds.
 REPLAY = 2
-# One proxy that stalls must not tell a whole fleet that an attempt has outlasted a failure.
-FLEET_MARGIN = 0.25
-
-_ENDINGS = {
-    News.FAILED: Ending.FAILED,
-    News.TIMED_OUT: Ending.TIMED_OUT,
-    News.ABANDONED: Ending.ABANDONED,
-}
-_NEWS = {ending: news for news, ending in _ENDINGS.items()}
 
 
 class State(Enum):
@@ -64,9 +55,8 @@ class State(Enum):
 
 
 class Machine:
-    def __init__(self, breaker: settings.Breaker, member: int = 0) -> None:
-        self.peers = Peers(member)
-        self._refuted: Streak | None = None  # its own failures, after another's success
+    def __init__(self, breaker: settings.Breaker) -> None:
+        self.peers = Peers()  # none
         # Unless `holding`, a request need not `ask`, but for a retry that `may_share_backoff`.
         self.holding = False
         # Unless `watching`, it need not hear that an attempt was sent, and a first attempt's
@@ -78,10 +68,10 @@ class Machine:
         self.streaks = Streaks(breaker.failures, breaker.max_wait)
         self._max_wait = breaker.max_wait
         self._down_since = FOREVER
-        self._lines: dict[Streak, Line] = {}
-        self._line_of: dict[Visit, Line] = {}
-        self._due: dict[Visit | Line, float] = {}  # when each is next looked at
-        self._heap: list[tuple[float, int, Visit | Line]] = []  # with times that no longer apply
+        self._waiters: dict[Streak, Waiters] = {}
+        self._waiters_of: dict[Visit, Waiters] = {}
+        self._due: dict[Visit | Waiters, float] = {}  # when each is next looked at
+        self._heap: list[tuple[float, int, Visit | Waiters]] = []  # some times no longer apply
         self._order = count()
         self._verdicts: dict[Visit, bool] = {}
 
@@ -131,11 +121,11 @@ class Machine:
     def leave(self, visit: Visit) -> None:
         self._due.pop(visit, None)
         self.release.backlog.pop(visit, None)
-        if line := self._line_of.pop(visit, None):
-            line.remove(visit)
-            if not line.waiting:
-                del self._lines[line.streak]
-                self._due.pop(line, None)
+        if waiters := self._waiters_of.pop(visit, None):
+            waiters.remove(visit)
+            if not waiters.ranks:
+                del self._waiters[waiters.streak]
+                self._due.pop(waiters, None)
 
     def ended(self, visit: Visit, attempt: Sent, ending: Ending, now: float) -> None:
         sent = attempt.started_at
@@ -145,9 +135,8 @@ class Machine:
             if not self.release.backlog:  # which brings its quick answers first
                 self.usual.add(sent, now)
             self.release.answered(visit, now - sent)
-            if self.release.ramp and self.release.ramp.is_slow(now - sent):
-                self._strained(visit, sent, now)
-            self._succeeded(Report(News.ANSWERED, visit.marks, now - sent), now)
+            if self.streaks.table or self.streaks.runs:
+                self._end(self._succeeded(visit.marks, sent, now, True), now, now - sent)
             return
         visit.troubled_since = min(visit.troubled_since, now)
         left = ending is Ending.ABANDONED
@@ -158,37 +147,7 @@ class Machine:
             return
         failed = Failed.of(visit, ending, now - (visit.arrived if left else sent))
         self._count_outlasted(now)
-        self._strained(visit, sent, now)
-        times = now - sent, failed.waited, now - visit.last_failed
-        may_tell = ending in _NEWS and not self._is_apart
-        told = may_tell and self.peers.tell(Report(_NEWS[ending], visit.marks, *times), now)
-        for streak in self._failed(visit, failed, sent, now):
-            streak.first_hand, streak.shared = True, streak.shared or told
-
-    def hear(self, report: Report, now: float) -> None:
-        """Of another proxy's attempt."""
-        self.peers.heard(now)
-        sent, last_failed = now - report.sent, now - report.last_failed
-        visit = Visit(report.marks, "", sent, FOREVER, 0, False, False, last_failed=last_failed)
-        visit.probe, visit.troubled_since = True, now
-        if report.news is News.STRAINED:
-            if self.release.ramp is not None:
-                self.release.ramp.cut(sent, now)
-        elif self._is_apart:
-            return
-        elif report.news is News.PROBED:
-            self.streaks.look(visit, now)
-        elif report.news in _ENDINGS:
-            failed = Failed.of(visit, _ENDINGS[report.news], report.waited)
-            for streak in self._failed(visit, failed, sent, now):
-                streak.shared = True
-            self.streaks.hold(visit, now)  # so that the fleet has one horizon
-        else:
-            self._succeeded(report, now, heard=True)
-
-    def in_fleet_of(self, size: int) -> None:
-        """0 while there is none."""
-        self.peers.size, self.streaks.margin = size, FLEET_MARGIN if size > 1 else 0
+        self._failed(visit, failed, sent, now)
 
     def unreachable(self, since: float) -> None:
         if self._down_since == FOREVER:
@@ -210,17 +169,10 @@ class Machine:
     @property
     def next_at(self) -> float:
         due = self._heap[0][0] if self._due else FOREVER
-        outlasts = self.streaks.next_outlasts_at if self._lines else FOREVER
-        released = self.release.next_at if self._down_since == FOREVER else FOREVER
-        return min(due, outlasts, released, self.streaks.next_expires_at, self.peers.forgets_at)
-
-    @property
-    def _is_apart(self) -> bool:
-        return self._refuted is not None and self._refuted is self._own_streak
-
-    @property
-    def _own_streak(self) -> Streak | None:
-        return self.streaks.table.get((MEMBER, self.peers.member))
+        outlasts = self.streaks.next_outlasts_at if self._waiters else FOREVER
+        is_releasing = self.release.backlog and self._down_since == FOREVER
+        released = self.release.next_at if is_releasing else FOREVER
+        return min(due, outlasts, released, self.streaks.next_expires_at)
 
     def _failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         streaks = self.streaks.failed(visit, failed, sent, now)
@@ -228,29 +180,17 @@ class Machine:
             self.release.failed(visit, failed)
         for streak in streaks:
             if sent >= streak.horizon and not (failed.left or streak.cause.left):
-                for waiter in [x for x in self._waiting(streak) if x.asked_at <= sent]:
+                for waiter in [x for x in self._held_by(streak) if x.asked_at <= sent]:
                     self._decide(waiter, False)
         return streaks
 
-    def _succeeded(self, report: Report, now: float, heard: bool = False) -> None:
-        marks, sent, answered = report.marks, now - report.sent, report.news is News.ANSWERED
-        ended = self.streaks.succeeded(marks, sent, now, answered)
-        if not heard and any(each.shared and each.may_hold for each in ended):
-            self.peers.tell(report, now, urgent=True)
-        own = self._own_streak if heard and answered else None
-        if own and own.began <= sent and marks[ENDPOINT] in own.endpoints:
-            self._refuted = own
-            for streak in self.streaks.table.values():
-                streak.shared = False
-        self._end(ended, now, report.sent if answered else None, looks_again=heard)
+    def _succeeded(self, marks: Marks, sent: float, now: float, answered: bool) -> list[Streak]:
+        """Gives the streaks that this ends."""
+        return self.streaks.succeeded(marks, sent, now, answered)
 
     def _count_outlasted(self, now: float) -> None:
         for marks, sent in self.streaks.outlasted(now):
-            self._succeeded(Report(News.OUTLASTED, marks, now - sent), now)
-
-    def _strained(self, visit: Visit, sent: float, now: float) -> None:
-        if visit.queued and self.release.ramp and self.release.ramp.cut(sent, now):
-            self.peers.tell(Report(News.STRAINED, visit.marks, now - sent), now, urgent=True)
+            self._end(self._succeeded(marks, sent, now, answered=False), now)
 
     def _begin_release(self, cause: Failed | None, latency: float | None, now: float) -> None:
         size, usual = self.peers.size, latency and max(latency, self.usual.value or 0)
@@ -258,26 +198,25 @@ class Machine:
         self.release.begin(cause, now, ramp)
 
     def _catch_up(self, now: float) -> None:
-        self._count_outlasted(now)
-        self._end(self.streaks.expired(now), now)
-        if now >= self.peers.forgets_at:
-            self.peers.forgets_at = FOREVER
-            self.streaks.forget_hearsay(self._lines)
-        while self._down_since == FOREVER and (visit := self.release.next_out(now)):
+        streaks, release = self.streaks, self.release
+        if streaks.pending:
+            self._count_outlasted(now)
+        if expired := streaks.expired(now):
+            self._end(expired, now)
+        while release.active and self._down_since == FOREVER and (visit := release.next_out(now)):
             self._go(visit, now)  # first, so that nobody is refused while there is room
         while self._heap and (self._heap[0][0] <= now or not self._due):
             at, _, item = heapq.heappop(self._heap)
             if self._due.get(item) != at:
                 continue
             del self._due[item]
-            if isinstance(item, Line):
+            if isinstance(item, Waiters):
                 self._probe(item, now)
             else:
                 self._look_again(item, now)
-        streaks, release = self.streaks, self.release
         if self._scatter.holds:
             self.holding = bool(streaks.open_now or release.backlog or release.cause)
-            self.watching = self.holding or bool(self._lines)
+            self.watching = self.holding or bool(self._waiters)
         else:
             self.holding = bool(streaks.open_now or release.active)
             self.watching = self.holding or bool(streaks.table)
@@ -287,6 +226,7 @@ class Machine:
         self._look_at(visit, self._waits_until(visit, self.release.cause))
 
     def _replay(self, visits: Collection[Visit], now: float) -> None:
+        """Sets the latest time for each to go: in the order and at half the pace that they came."""
         first = min((each.asked_at for each in visits), default=now)
         # In a fleet each proxy has an oldest caller, and those must not all go at once.
         spread = self.peers.draw(now) * (now - first) if self.release.ramp else 0
@@ -295,11 +235,12 @@ class Machine:
 
     def _hold(self, visit: Visit, streak: Streak, now: float) -> None:
         self.streaks.hold(visit, now)
-        line = self._lines.get(streak) or self._lines.setdefault(streak, Line(streak, self.peers))
-        self._line_of[visit] = line
-        due = line.add(visit, now)
+        if (waiters := self._waiters.get(streak)) is None:
+            waiters = self._waiters[streak] = Waiters(streak, self.peers)
+        self._waiters_of[visit] = waiters
+        due = waiters.add(visit, now)
         self._look_at(visit, min(due, self._waits_until(visit, streak.cause)))
-        self._probe(line, now)
+        self._probe(waiters, now)
 
     def _waits_until(self, visit: Visit, cause: Failed | None) -> float:
         since = min(self._down_since, visit.troubled_since, visit.asked_at)
@@ -309,28 +250,30 @@ class Machine:
         return until
 
     def _look_again(self, visit: Visit, now: float) -> None:
-        line, is_down = self._line_of.get(visit), self._down_since < FOREVER
-        cause = line.streak.cause if line else None if is_down else self.release.cause
-        if not (line or is_down or self.release.overloaded):
+        """A time that `_look_at` set has come. It goes, waits on, or is refused."""
+        waiters, is_down = self._waiters_of.get(visit), self._down_since < FOREVER
+        cause = waiters.streak.cause if waiters else None if is_down else self.release.cause
+        if not (waiters or is_down or self.release.overloaded):
             self._go(visit, now)
         elif now < (until := self._waits_until(visit, cause)):
             self._look_at(visit, until)
-            if line:  # its retry has come due
-                line.add(visit, now)
-                self._probe(line, now)
+            if waiters:  # its retry has come due
+                waiters.add(visit, now)
+                self._probe(waiters, now)
         elif cause and cause.left:
             self._go(visit, now, probe=True)
         else:
             self._decide(visit, False)
 
-    def _probe(self, line: Line, now: float) -> None:
-        if now >= line.next_probe_at():
-            self._go(probe := line.choose_probe(), now, probe=True)
-            if line.streak.shared:
-                is_open = line.streak.opening is not None
-                self.peers.tell(Report(News.PROBED, probe.marks), now, urgent=is_open)
-        if line.waiting:
-            self._look_at(line, line.next_probe_at())
+    def _probe(self, waiters: Waiters, now: float) -> None:
+        if now >= waiters.next_probe_at():
+            self._send_probe(waiters, now)
+        if waiters.ranks:
+            self._look_at(waiters, waiters.next_probe_at())
+
+    def _send_probe(self, waiters: Waiters, now: float) -> Visit:
+        self._go(probe := waiters.choose_probe(), now, probe=True)
+        return probe
 
     def _end(
         self,
@@ -342,10 +285,12 @@ class Machine:
         """With `looks_again`, another streak that holds the same callers is probed at once."""
         looked = set[Streak]()
         for streak in streaks:
-            waiters = self._waiting(streak)
-            if waiters and streak.opening and not self.release.backlog:
+            if streak not in self._waiters:
+                continue
+            held = self._held_by(streak)
+            if streak.opening and not self.release.backlog:
                 self._begin_release(streak.cause, latency, now)
-            for visit in waiters:
+            for visit in held:
                 self.leave(visit)
                 if other := self.streaks.open_for(visit):
                     if looks_again and other not in looked:
@@ -356,10 +301,10 @@ class Machine:
                     self._queue(visit)
                 else:
                     self._go(visit, now)
-            self._replay([each for each in waiters if each in self.release.backlog], now)
+            self._replay([each for each in held if each in self.release.backlog], now)
 
-    def _waiting(self, streak: Streak) -> list[Visit]:
-        return list(self._lines[streak].waiting) if streak in self._lines else []
+    def _held_by(self, streak: Streak) -> list[Visit]:
+        return list(self._waiters[streak].ranks) if streak in self._waiters else []
 
     def _go(self, visit: Visit, now: float, probe: bool = False) -> None:
         visit.probe = probe
@@ -372,7 +317,7 @@ class Machine:
         self.leave(visit)
         self._verdicts[visit] = may_go
 
-    def _look_at(self, item: Visit | Line, at: float) -> None:
+    def _look_at(self, item: Visit | Waiters, at: float) -> None:
         if at < self._due.get(item, FOREVER):
             self._due[item] = at
             heapq.heappush(self._heap, (at, next(self._order), item))

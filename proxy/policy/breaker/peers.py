@@ -13,7 +13,8 @@ from proxy.policy.durations import FOREVER
 
 # For a whole fleet. Past this, failures go untold, which can only make a breaker slower to open.
 REPORTS_A_SECOND, REPORTS_AT_ONCE = 50, 100
-# After this long with no report, a breaker drops all that it has only heard of.
+# After this long with no report, a breaker drops all that it has only heard of. A fault that still
+# held callers anywhere would have brought reports of probes.
 HEARSAY_LASTS = 5.0
 # Rivals for a probe wait at random, so that their number grows e-fold in each such step. The first
 # one's report then stops the rest, however many they are, if it takes much less than a step.

@@ -8,9 +8,10 @@ import math
 from proxy.policy.breaker.latency import slow_after
 from proxy.policy.durations import FOREVER
 
-SHORTEST_ROUND = 0.1  # otherwise a round is the time of one answer
-CUT = 0.5
-SLOWER = 16  # times as long to double, after a cut
+# A round is the time of one answer, but long enough for a report of strain to reach every proxy.
+SHORTEST_ROUND = 0.1
+CUT = 0.5  # back to the pace of the round before, which the upstream took
+SLOWER = 16  # times as long to double after a cut: 4% a round, as the limit is now near
 LN_2 = math.log(2)
 
 

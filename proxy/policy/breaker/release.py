@@ -35,7 +35,7 @@ class Release:
         self._size: float = FIRST_SIZE
         self._moved_at = now  # when it last let a held caller through
         self._unloaded = 0.0  # the time for an answer that does not queue
-        self._wall = FOREVER  # the fewest in flight at which an attempt has failed
+        self._fails_at = FOREVER  # the fewest in flight at which an attempt has failed
         self.ramp = ramp
 
     @property
@@ -47,7 +47,7 @@ class Release:
     @property
     def is_full(self) -> bool:
         """Whether the backlog has taken the room that a new caller would have had."""
-        return bool(self.backlog) and len(self._levels) + 1 >= self._wall
+        return bool(self.backlog) and len(self._levels) + 1 >= self._fails_at
 
     def next_out(self, now: float) -> Visit | None:
         """After timeouts the newest goes first, as the oldest are about to give up."""
@@ -72,19 +72,20 @@ class Release:
     def answered(self, visit: Visit, latency: float) -> None:
         if not (level := self.uncount(visit)):
             return
+        # `fitting` is the number in flight at which answers would queue for just `aim` seconds.
         if level <= FIRST_SIZE:  # so few cause no queue, and the upstream may just be slower now
             self._unloaded = latency
         prompt = slow_after(self._usual.value or latency)
         spare = (self.cause.waited if self.cause else slow_after(self._unloaded)) - self._unloaded
         aim, queued = max(prompt - self._unloaded, AIM * spare), latency - self._unloaded
         fitting = level * aim / queued if queued > 0 else FOREVER  # a queue grows with the load
-        if CUT * level >= self._wall:  # so that failure was not for the load
-            self._wall = FOREVER
-        self._size = max(self._size, min(level, fitting, CUT * self._wall))
+        if CUT * level >= self._fails_at:  # so that failure was not for the load
+            self._fails_at = FOREVER
+        self._size = max(self._size, min(level, fitting, CUT * self._fails_at))
         if self._size > fitting and queued > aim:
             self._size = max(1, self._size - STEP)
         elif self.backlog and self._size < fitting:
-            self._size += 1 if self._wall == FOREVER else STEP / self._size
+            self._size += 1 if self._fails_at == FOREVER else STEP / self._size
         lasting = self.overloaded and bool(self.backlog)
         self.overloaded = self.cause is not None and (latency > prompt or lasting)
 
@@ -93,5 +94,5 @@ class Release:
             return
         if failed.unanswered and not (self.cause and self.cause.waited < failed.waited):
             self.cause = failed
-        self._wall = min(self._wall, level)
+        self._fails_at = min(self._fails_at, level)
         self._size = max(1, min(self._size, CUT * level))

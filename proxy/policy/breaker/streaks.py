@@ -19,6 +19,7 @@ MOST_STREAKS = 4096
 # The latest failures that describe a streak: enough to tell ten kinds from ids.
 SAMPLES = 32
 # Where successes have ended runs of failures, an outage is a run this many times the longest.
+# A run that long is as unlikely as that many record runs one after another.
 MIXED_FACTOR = 3
 
 
@@ -40,10 +41,10 @@ class Streak:
     noticed: float  # when that failed
     looked_at: float  # when a request with its mark was last sent
     failed_at: float = 0  # when its latest failure was sent
-    touched: float = 0
+    touched: float = 0  # when a request with its mark last failed, waited or was sent
     requests: int = 0  # different ones, however they failed
     length: int = 0  # those of them that count towards opening
-    horizon: float = FOREVER
+    horizon: float = FOREVER  # `max_wait` after it first held a caller
     opening: Opening | None = None
     failures: list[Failed] = field(default_factory=list)
     profile: Profile | None = None  # of those, once it is needed
@@ -80,27 +81,32 @@ class Streaks:
         self._failures, self._max_wait = failures, max_wait
         self.table: OrderedDict[Mark, Streak] = OrderedDict()  # the least recently touched first
         # The longest run of failures, the successes in a row since, and when it was noted.
-        self._runs: dict[Mark, tuple[int, int, float]] = {}
+        self.runs: dict[Mark, tuple[int, int, float]] = {}
         self._failure_times, self._patience = deque([0.0], SAMPLES), slow_after(0)
-        self._pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
+        self.pending: OrderedDict[Sent, Marks] = OrderedDict()  # in order of sending
 
     def open_for(self, visit: Visit) -> Streak | None:
-        streaks = self._of(visit.marks) if self.open_now else []
-        return _oldest_like(visit, [each for each in streaks if each.opening])
+        if not self.open_now:
+            return None
+        return _oldest_like(visit, [each for each in self._of(visit.marks) if each.opening])
 
     def unbroken_for(self, visit: Visit) -> Streak | None:
         """One that holds the request's last failure, and is not about this request alone."""
-        streaks = self._of(visit.marks) if visit.last_failed > -FOREVER else []
+        if visit.last_failed == -FOREVER:
+            return None
+        streaks = self._of(visit.marks)
         general = (x for x in streaks if x.requests >= REPEATS or x.mark[0] in (ROUTE, ENDPOINT))
         return _oldest_like(visit, [each for each in general if each.began <= visit.last_failed])
 
     def hold(self, visit: Visit, now: float) -> None:
+        """A caller is made to wait, which starts the time to each of its streaks' horizons."""
         for streak in self._of(visit.marks):
             self._touch(streak, now)
             if streak.horizon == FOREVER:
                 streak.horizon = max(streak.noticed, visit.troubled_since) + self._max_wait
 
     def look(self, visit: Visit, now: float) -> None:
+        """A request is sent, which puts off the next probe of its streaks."""
         self._look(visit.marks, visit.probe, now)
 
     def _look(self, marks: Marks, is_probe: bool, now: float) -> None:
@@ -111,13 +117,14 @@ class Streaks:
                 streak.looked_at = now
 
     def sent(self, marks: Marks, attempt: Sent) -> None:
-        self._pending[attempt] = marks
+        self.pending[attempt] = marks
         self._look(marks, False, attempt.started_at)
 
     def failed(self, visit: Visit, failed: Failed, sent: float, now: float) -> list[Streak]:
         """Gives the streaks that this belongs to."""
-        self._failure_times.extend([] if failed.left else [failed.waited])
-        self._patience = slow_after(max(self._failure_times))
+        if not failed.left:
+            self._failure_times.append(failed.waited)
+            self._patience = slow_after(max(self._failure_times))
         # A caller that leaves may just be impatient. It shows overload only if nobody is answered.
         marks = [(ROUTE, 0)] if failed.left else visit.marks.items()
         streaks = [self.table.get(x) or Streak(x, self._max_wait, sent, now, sent) for x in marks]
@@ -144,33 +151,36 @@ class Streaks:
         like = [each for each in self._of(marks) if sent >= each.began]
         ended = [self._drop(each) for each in like if answered or not each.cause.left]
         for streak in ended:
-            longest = max(min(streak.length, SAMPLES), self._longest_run(streak.mark, now))
+            longest = streak.length if streak.length < SAMPLES else SAMPLES
+            if streak.mark in self.runs:
+                longest = max(longest, self._longest_run(streak.mark, now))
             if MIXED_FACTOR * longest > self._failures:
-                self._runs[streak.mark] = longest, 0, now
-        for mark in self._runs.keys() & marks.items() if self._runs else ():
-            longest, successes, at = self._runs.pop(mark)
+                self.runs[streak.mark] = longest, 0, now
+        for mark in self.runs.keys() & marks.items() if self.runs else ():
+            longest, successes, at = self.runs.pop(mark)
             successes += answered and mark not in self.table
             if successes <= self._failures:  # or else it is simply working again
-                self._runs[mark] = longest, successes, at
-        if len(self._runs) > MOST_STREAKS:
-            self._runs.clear()
+                self.runs[mark] = longest, successes, at
+        if len(self.runs) > MOST_STREAKS:
+            self.runs.clear()
         return ended
 
     def outlasted(self, now: float) -> list[tuple[Marks, float]]:
         """Attempts still unanswered long after a failure would have come, and when each went."""
         lasting = []
-        while attempt := next(iter(self._pending), None):
+        while attempt := next(iter(self.pending), None):
             if attempt.ended_at is None and now < self.next_outlasts_at:
                 break
-            marks = self._pending.pop(attempt)
+            marks = self.pending.pop(attempt)
             if attempt.ended_at is None and attempt.written_at is not None:
                 lasting.append((marks, attempt.started_at))
         return lasting
 
     @property
     def next_outlasts_at(self) -> float:
-        first = next((x.written_at or x.started_at for x in self._pending), FOREVER)
-        return first + self._patience + self.margin
+        if (first := next(iter(self.pending), None)) is None:
+            return FOREVER
+        return (first.written_at or first.started_at) + self._patience + self.margin
 
     def expired(self, now: float) -> list[Streak]:
         ended = []
@@ -184,7 +194,8 @@ class Streaks:
 
     @property
     def next_expires_at(self) -> float:
-        return next((x.touched for x in self.table.values()), FOREVER) + self._max_wait + MEMORY
+        oldest = next(iter(self.table.values()), None)
+        return oldest.touched + self._max_wait + MEMORY if oldest else FOREVER
 
     def announce(self, prefix: str | None, opened: bool) -> None:
         self.openings += opened
@@ -211,7 +222,7 @@ class Streaks:
         opening.streaks += change
 
     def _longest_run(self, mark: Mark, now: float) -> int:
-        longest, _, at = self._runs.get(mark, (0, 0, now))
+        longest, _, at = self.runs.get(mark, (0, 0, now))
         return longest if now - at < MEMORY else 0
 
 

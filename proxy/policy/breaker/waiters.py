@@ -17,7 +17,8 @@ from proxy.policy.durations import FOREVER
 # failed probe is as bad as a few seconds of one caller's time, and an outage is likely to last
 # about as long again. A fixed pace floods in a quiet fleet, or is slow on a busy route.
 PROBE_COST = 6.0
-# The longest that a request which has not failed waits for a probe to be sent.
+# The longest that a request which has not failed waits for a probe to be sent. It is what such a
+# caller can lose after a recovery, and an outage then gets about three probes a second.
 LONGEST_GAP = 0.35
 
 
@@ -34,15 +35,15 @@ class Rank(Enum):
 _NEW = {Rank.UNTRIED, Rank.ONLY_TRY}
 
 
-class Line:
+class Waiters:
     def __init__(self, streak: Streak, peers: Peers) -> None:
         self.streak, self._peers = streak, peers
         self._groups: dict[Rank, OrderedDict[Visit, None]] = {}
-        self.waiting: dict[Visit, Rank] = {}
+        self.ranks: dict[Visit, Rank] = {}
 
     def add(self, visit: Visit, now: float) -> float:
         """Gives the time at which its retry comes due, and it is to be added again."""
-        if visit in self.waiting:
+        if visit in self.ranks:
             self.remove(visit)
         streak, since, due = self.streak, visit.troubled_since, now
         is_last = visit.retry == visit.max_retries
@@ -54,40 +55,40 @@ class Line:
             rank = Rank.EARLY if now < due else Rank.LAST_RETRY if is_last else Rank.RETRY
         else:
             rank = Rank.UNTRIED if visit.repeatable or now >= streak.horizon else Rank.ONLY_TRY
-        self.waiting[visit] = rank
+        self.ranks[visit] = rank
         self._groups.setdefault(rank, OrderedDict())[visit] = None
         return due if now < due else FOREVER
 
     def remove(self, visit: Visit) -> None:
-        rank = self.waiting.pop(visit)
+        rank = self.ranks.pop(visit)
         del self._groups[rank][visit]
         if not self._groups[rank]:
             del self._groups[rank]
 
     def next_probe_at(self) -> float:
         """In a fleet, the proxies with the best probes are the likeliest to go first."""
-        streak, peers, ranks = self.streak, self._peers, self._groups.keys()
+        streak, peers, present = self.streak, self._peers, self._groups.keys()
         if not streak.shared or peers.size < 2:
-            return self._due_at(len(self.waiting))
-        rivals = streak.requests if Rank.RETRY in ranks else peers.size
-        is_harmless = ranks & {Rank.RETRY, Rank.UNTRIED} or streak.requests == 1
+            return self._due_at(len(self.ranks))
+        rivals = streak.requests if Rank.RETRY in present else peers.size
+        is_harmless = present & {Rank.RETRY, Rank.UNTRIED} or streak.requests == 1
         gives_way = (
             0 if is_harmless or streak.looked_at >= streak.horizon else peers.longest_stagger
         )
-        due = self._due_at(max(len(self.waiting), peers.size))
+        due = self._due_at(max(len(self.ranks), peers.size))
         at = due + peers.stagger(rivals, streak.looked_at)
         return at + gives_way if due < streak.horizon else at
 
     def _due_at(self, waiting: int) -> float:
-        streak, ranks = self.streak, self._groups.keys()
+        streak, present = self.streak, self._groups.keys()
         looked_at, horizon = streak.looked_at, streak.horizon
         since = max(streak.began, horizon - streak.max_wait - GRACE)  # an old failure is no outage
         age = max(0, looked_at - since) if streak.requests > 1 or streak.opening else 0
         gap = math.sqrt(PROBE_COST * age / waiting)
         soon = looked_at + min(gap, LONGEST_GAP)
-        if looked_at >= horizon or ranks == {Rank.EARLY}:
+        if looked_at >= horizon or present == {Rank.EARLY}:
             return soon if looked_at >= horizon else horizon
-        return min(horizon, soon if ranks & _NEW else looked_at + gap)
+        return min(horizon, soon if present & _NEW else looked_at + gap)
 
     def choose_probe(self) -> Visit:
         rank = next(each for each in Rank if each in self._groups)
