@@ -114,6 +114,22 @@ def defaults_of(block, owner, parents="", skipped=()):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_reference_lists_every_key_with_its_default(heading, block, owner, skipped):
-    section = REFERENCE.split(f"# {heading}\n")[1].split("\n#")[0]
+    section = REFERENCE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `([\w.]+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
     assert listed == dict(defaults_of(block, owner, skipped=skipped))
+
+
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([^:#)]*)#?([^:)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []

@@ -42,7 +42,7 @@ def test_the_sidecar_leaves_the_apps_annotations_alone_and_names_its_port():
     patch = yaml.safe_load((KUBERNETES / "sidecar/sidecar.yaml").read_text())
     assert "metadata" not in patch["spec"]["template"]
     (port,) = pod_of("sidecar/sidecar.yaml")["initContainers"][0]["ports"]
-    assert f"regex: {port['name']}," in (ROOT / "docs/deploying.md").read_text()
+    assert f"regex: {port['name']}," in (ROOT / "docs/kubernetes.md").read_text()
 
 
 def test_the_inbound_app_outlasts_the_drain():
