@@ -177,6 +177,20 @@ async def test_a_body_that_is_too_large_stalls_or_breaks_off_is_not_stored(api, 
     assert (await client.found(), memory.used) == ([], 0)
 
 
+async def test_a_chunked_body_that_turns_malformed_is_not_stored(api, monkeypatch):
+    """aiohttp does not tell a handler of the fault, so the body seems to have stopped."""
+    monkeypatch.setattr(inputs, "PATIENCE", 0.05)
+    client = await api()
+    await client.put("a", URL)
+    headers = BEARER | {"Transfer-Encoding": "chunked", "Expect": "100-continue"}
+    data = request("POST", EVENTS, headers=headers)
+    with contextlib.closing(await opened(client.port, data)) as peer:
+        assert (await peer.read_head()).status == 100
+        peer.send(b"1\r\nx\r\nnot a size\r\n0\r\n\r\n")
+        assert (await peer.read()).status in (400, 408)
+    assert await client.found() == []
+
+
 async def test_a_caller_may_wait_for_100_continue(api):
     client, body = await api(), json.dumps({"url": URL}).encode()
     data = request("PUT", "/api/endpoints/a", body, BEARER | {"Expect": "100-continue"})
