@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import nullcontext
 
 from proxy.deliveries.lanes import Lanes
 from proxy.deliveries.parcels import parcel_of
@@ -42,7 +43,10 @@ class Reception:
     async def accept(
         self, lane: LaneId, request: Request, chunks: AsyncIterator[bytes], idle: float | None
     ) -> str:
-        """Gives its id once it is stored. Raises `Refused`."""
+        """Gives its id once it is stored. Raises `Refused`.
+
+        `idle` is how long the body may pause. One that has come whole needs no such limit.
+        """
         body = bytearray()
         try:
             await self._read(chunks, body, idle)
@@ -66,13 +70,14 @@ class Reception:
         self, chunks: AsyncIterator[bytes], body: bytearray, idle: float | None
     ) -> None:
         try:
-            async with asyncio.timeout(idle) as silence:
+            async with asyncio.timeout(idle) if idle else nullcontext() as silence:
                 async for chunk in chunks:
                     check_size(size := len(body) + len(chunk))
                     if not self.memory.take(len(chunk), LARGE_SHARE if size > LARGE else 1):
                         raise Refused(*NO_MEMORY)
                     body += chunk
-                    silence.reschedule(self._loop.time() + idle if idle else None)
+                    if silence and idle:
+                        silence.reschedule(self._loop.time() + idle)
         except TimeoutError:
             raise Refused(Fault.CALLER_STALLED.status, Fault.CALLER_STALLED.detail) from None
 
