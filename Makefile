@@ -20,7 +20,7 @@ lint: $(VENV)/.with-lint ## Check style, types and the direction of imports
 	$(BIN)/mypy --strict -p proxy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.with-test ## Measure overhead and faults beside the installed proxies; about an hour with all four
+bench: $(VENV)/.with-test ## Measure overhead and faults beside the installed proxies; over an hour with all four
 	@bash .ci/install-programs wrk=wrk nginx=nginx-light h2load=nghttp2-client nghttpd=nghttp2-server
 	$(BIN)/python -m bench
 

@@ -1,4 +1,4 @@
-"""Every measurement but the soak, as Markdown. Exits 1 if one fails or misses its bar."""
+"""The main measurements, as Markdown. Exits 1 if one fails or misses its bar."""
 
 import sys
 

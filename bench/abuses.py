@@ -6,10 +6,8 @@ import resource
 import signal
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
-from bench.floods import FLOODS
 from bench.mixed import HABITS, Reader, Writer
 from bench.processes import HOST
 from bench.rig import Rig, until
@@ -208,9 +206,4 @@ ABUSES: dict[str, tuple[Callable[[Rig], Awaitable[str]], dict[str, Any]]] = {
     "out-of-files": (out_of_files, {}),
     "reloads": (reloads, {}),
     "sigterm": (sigterm, {}),
-    **{
-        name + suffix: (partial(flood, times=times, **arguments), {})
-        for name, (flood, arguments) in FLOODS.items()
-        for suffix, times in (("", 1), ("-x10", 10))
-    },
 }

@@ -22,7 +22,7 @@ from bench.harms import HARMS
 from bench.options import Options
 from bench.processes import BenchError, raise_file_limit
 from bench.replicas import NAME, REPLICAS, SIDECARS
-from bench.report import command_line, figure, positive, print_table, progress
+from bench.report import chosen, command_line, figure, positive, print_table, progress
 from bench.scene import Scene, Scores
 from bench.scenes import FAULTS
 from bench.traffic import Trial
@@ -199,7 +199,7 @@ def main(arguments: list[str]) -> int:
     changes = dict(args.set) | ({"sidecars": args.sidecars} if args.sidecars else {})
     if not (isinstance(sidecars := changes.get("sidecars", 1), int) and sidecars > 0):
         parser.error("sidecars must be a whole number above 0")
-    names = [name for each in args.names or GROUPS for name in GROUPS.get(each, [each])]
+    names = chosen(args.names, GROUPS)
     known = {name: {field.name for field in dataclasses.fields(ALL[name])} for name in names}
     if unknown := changes.keys() - set().union(*known.values()):
         parser.error(f"no chosen scene has the field {', '.join(sorted(unknown))}")

@@ -6,10 +6,9 @@ A cell gives the range over the seeds, and each seed must meet the bar.
     python -m bench.fleets --sidecars 30 100 --seeds 1
 """
 
-import argparse
 import sys
 
-from bench.report import positive, print_table
+from bench.report import command_line, positive, print_table
 from proxy.lab.contenders import default_policy
 from proxy.lab.direct import play_directly
 from proxy.lab.presets import PRESETS
@@ -62,9 +61,7 @@ def report(name: str, length: float, fleets: list[int], seeds: list[int]) -> lis
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--sidecars", nargs="+", type=positive, choices=SIDECARS, default=SIDECARS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="SEED")
     args = parser.parse_args(arguments)

@@ -24,7 +24,7 @@ from bench.traffic import GONE, read_body, read_head
 from proxy.wire.http2 import frames
 from proxy.wire.http2.compression import encode
 
-KIB, MIB = 1 << 10, 1 << 20
+MIB = 1 << 20
 MOST_MIB = {1: 200, 10: 256}  # by `times`. At ten, the connections themselves take half of that.
 LONGEST_STALL = 0.1
 BATCH = 100

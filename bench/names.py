@@ -5,7 +5,6 @@ The proxy uses the system's resolver, with a hosts file of its own.
     python -m bench.names --rate 2
 """
 
-import argparse
 import asyncio
 import math
 import sys
@@ -13,7 +12,7 @@ import sys
 from bench.contenders import OURS, command_for
 from bench.options import Options
 from bench.processes import free_port, scratch_folder, serving, with_hosts_file, write_hosts
-from bench.report import figure, positive, print_table
+from bench.report import command_line, figure, positive, print_table
 from bench.traffic import Trial
 from proxy.lab.scenario import Callers, Replicas, Scenario
 
@@ -42,9 +41,7 @@ async def play(rate: int) -> tuple[float, float, int]:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--rate", type=positive, default=2, help="requests a second")
     added, removed, failed = asyncio.run(play(parser.parse_args(arguments).rate))
     print_table(

@@ -68,5 +68,5 @@ def _programs() -> Path:
     """Debian keeps them off the PATH."""
     debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
     if not (initdb := shutil.which("initdb", path=os.pathsep.join(debian + os.get_exec_path()))):
-        raise BenchError("it needs PostgreSQL's server; install it, or pass --stores SQLite")
+        raise BenchError("it needs PostgreSQL's server")
     return Path(initdb).parent

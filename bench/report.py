@@ -2,14 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from bench.processes import BenchError
 
 Row = tuple[str, float, str, bool]  # what, figure, bar, whether it is met
 
 
-def command_line(about: str | None, names: Collection[str]) -> argparse.ArgumentParser:
+def command_line(about: str | None, names: Collection[str] = ()) -> argparse.ArgumentParser:
     def known(name: str) -> str:
         if name not in names:
             raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
@@ -18,8 +18,14 @@ def command_line(about: str | None, names: Collection[str]) -> argparse.Argument
     parser = argparse.ArgumentParser(
         description=about, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", type=known, help=f"default all: {', '.join(names)}")
+    if names:
+        parser.add_argument("names", nargs="*", type=known, help=f"default all: {', '.join(names)}")
     return parser
+
+
+def chosen(names: list[str], groups: Mapping[str, Iterable[str]]) -> list[str]:
+    """A group's name stands for its members, and no name for all groups."""
+    return [name for each in names or groups for name in groups.get(each, [each])]
 
 
 def add_contenders(parser: argparse.ArgumentParser, available: list[str]) -> None:

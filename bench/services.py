@@ -6,7 +6,6 @@ It needs the extra `clients`. To try an installed wheel, name its command:
     python -m bench.services --command /opt/venv/bin/retry-proxy
 """
 
-import argparse
 import asyncio
 import json
 import statistics
@@ -19,7 +18,7 @@ import stripe
 from aiohttp import web
 
 from bench.processes import HOST, free_port, scratch_folder, serving
-from bench.report import figure, print_table
+from bench.report import command_line, figure, print_table
 
 POLICY = """\
 services:
@@ -157,9 +156,7 @@ async def play(command: list[str]) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--command", help="in place of this checkout's proxy")
     command = parser.parse_args(arguments).command
     stripe.enable_telemetry = False

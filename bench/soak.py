@@ -1,8 +1,10 @@
-"""An hour of mixed traffic, then each abuse. Exits 1 if anything went wrong.
+"""An hour of mixed traffic, then each abuse and flood. Exits 1 if anything went wrong.
 
-Each part has a proxy of its own, which must serve normally afterwards and log no traceback.
+Each part has a proxy of its own, which must serve normally afterwards and log no traceback. The
+mixed traffic needs PostgreSQL. Its memory rises for the first minutes, while pools and caches fill.
 
-    python -m bench.soak mixed --minutes 2
+    python -m bench.soak mixed --minutes 10
+    python -m bench.soak abuses floods
     python -m bench.soak idle-connections out-of-files
 """
 
@@ -20,10 +22,16 @@ from bench.endurance import endure
 from bench.floods import FLOODS
 from bench.pods import SQLITE, STORES
 from bench.processes import BenchError, raise_file_limit
-from bench.report import command_line, positive, print_table, progress
+from bench.report import chosen, command_line, positive, print_table, progress
 from bench.rig import Rig, rigged
 
 SHOWN = 10
+FLOOD_SIZES = {
+    name + suffix: (partial(flood, times=times, **arguments), {})
+    for name, (flood, arguments) in FLOODS.items()
+    for suffix, times in (("", 1), ("-x10", 10))
+}
+GROUPS = {"mixed": ["mixed"], "abuses": ABUSES, "floods": FLOOD_SIZES}
 
 
 async def play(
@@ -36,7 +44,7 @@ async def play(
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_line(__doc__, ["mixed", *ABUSES])
+    parser = command_line(__doc__, [*GROUPS, *ABUSES, *FLOOD_SIZES])
     parser.add_argument("--minutes", type=positive, default=60, help="of mixed traffic")
     parser.add_argument("--rate", type=positive, default=50, help="its requests per second")
     parser.add_argument(
@@ -44,13 +52,13 @@ def main(arguments: list[str]) -> int:
     )
     args = parser.parse_args(arguments)
     parts = {"mixed": partial(endure, 60 * args.minutes, args.rate, args.deliveries)}
-    parts |= {name: partial(play, *abuse) for name, abuse in ABUSES.items()}
+    parts |= {name: partial(play, *abuse) for name, abuse in (ABUSES | FLOOD_SIZES).items()}
 
     raise_file_limit()
     rows, failed = [], False
-    for name in args.names or parts:
+    for name in chosen(args.names, GROUPS):
         # asyncio would copy each large body of a flood, and uvloop raises on a late write.
-        run = uvloop.run if name.removesuffix("-x10") in FLOODS else asyncio.run
+        run = uvloop.run if name in FLOOD_SIZES else asyncio.run
         try:
             figures, wrong = run(parts[name]())
         except (BenchError, OSError, EOFError) as error:

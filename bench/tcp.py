@@ -5,7 +5,6 @@ The proxy has one core, and the server and its clients share another.
     python -m bench.tcp --seconds 3 --rounds 3
 """
 
-import argparse
 import asyncio
 import contextlib
 import re
@@ -18,7 +17,7 @@ from statistics import median
 from bench.contenders import OURS, running
 from bench.options import Options
 from bench.processes import HOST, free_port, on_core, program
-from bench.report import figure, positive, print_table, progress
+from bench.report import command_line, figure, positive, print_table, progress
 from tests.support.databases import POSTGRESQL, REDIS, PostgreSQL, Redis, server_folder
 
 DIRECT = "No proxy"
@@ -94,9 +93,7 @@ def compare(
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--seconds", type=positive, default=3, help="roughly, for each run")
     parser.add_argument("--rounds", type=positive, default=3, help="the median is shown")
     options = parser.parse_args(arguments)

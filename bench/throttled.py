@@ -28,7 +28,7 @@ import uvloop
 from bench.contenders import OURS, nginx_with, running
 from bench.options import Options
 from bench.processes import HOST, free_port, program, raise_file_limit, scratch_folder, serving
-from bench.report import figure, positive, print_table
+from bench.report import command_line, figure, positive, print_table
 from bench.traffic import read_body, read_head
 
 PERIOD = 0.1  # Linux's default for a CPU limit
@@ -154,9 +154,7 @@ def play(upstream: int, policy: str, method: str, asked: argparse.Namespace) -> 
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--callers", type=positive, default=6000)
     parser.add_argument("--percent", type=positive, default=10, help="of one core")
     parser.add_argument("--seconds", type=positive, default=20, help="once all have connected")

@@ -7,14 +7,12 @@ is harmed if 1% of its sound callers are lost. The net figures count saved calle
     python -m bench.worlds --show 17
 """
 
-import argparse
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from statistics import fmean
 
-from bench.report import positive, print_table
+from bench.report import command_line, positive, print_table
 from bench.world_detail import show
 from proxy.lab.comparison import Comparison, play_both_ways
 from proxy.lab.figures import latency, percent, quantile
@@ -26,8 +24,8 @@ BAR = 98  # percent of worlds unharmed
 Judged = list[tuple[World, Comparison]]
 
 
-def judge(seed: int, replicas: bool = True) -> tuple[World, Comparison]:
-    world = draw_world(seed, replicas)
+def judge(seed: int) -> tuple[World, Comparison]:
+    world = draw_world(seed)
     return world, Comparison.of(world, *play_both_ways(world))
 
 
@@ -147,31 +145,27 @@ def report(judged: Judged, worst: int) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command_line(__doc__)
     parser.add_argument("--count", type=positive, default=1000, metavar="N")
     parser.add_argument("--first", type=int, default=1, metavar="SEED")
     parser.add_argument("--jobs", type=positive, default=1, metavar="N", help="processes")
     parser.add_argument("--worst", type=positive, default=10, metavar="N", help="lines in a list")
     parser.add_argument("--kind", nargs="+", choices=KINDS, help="of those worlds, only these")
     parser.add_argument("--show", type=int, metavar="SEED", help="describe one world in full")
-    parser.add_argument("--one-server", action="store_true", help="no world has replicas")
     args = parser.parse_args(arguments)
     if args.show is not None:
-        show(draw_world(args.show, not args.one_server))
+        show(draw_world(args.show))
         return 0
     seeds = list(range(args.first, args.first + args.count))
     if args.kind:
         seeds = [seed for seed in seeds if draw_world(seed).kind in args.kind]
     if not seeds:
         parser.error("no world is of that kind; raise --count")
-    play = partial(judge, replicas=not args.one_server)
     if args.jobs == 1:
-        judged = [play(seed) for seed in seeds]
+        judged = [judge(seed) for seed in seeds]
     else:
         with ProcessPoolExecutor(args.jobs) as pool:
-            judged = list(pool.map(play, seeds, chunksize=10))
+            judged = list(pool.map(judge, seeds, chunksize=10))
     report(judged, args.worst)
     unharmed = sum(not each.harmed for _, each in judged)
     net = sum(not each.net_harmed for _, each in judged)
