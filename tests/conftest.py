@@ -14,6 +14,7 @@ from proxy.config import parse_policy
 from proxy.telemetry.logs import installed_handler
 from tests.deliveries.stores import ACCESS
 from tests.deliveries.support import run_aside
+from tests.support.clock import IdleClockLoop
 from tests.support.databases import POSTGRESQL, REDIS, PostgreSQL, Redis, server_folder
 from tests.support.sockets import HOST, Upstream, closed_port, eventually
 
@@ -32,6 +33,8 @@ def pytest_addoption(parser):
 
 
 def pytest_asyncio_loop_factories(config, item):
+    if "clock" in item.fixturenames:
+        return {"idle-clock": IdleClockLoop}
     name = config.getoption("--event-loop")
     return {name: LOOPS[name]}
 
@@ -43,6 +46,11 @@ def pytest_runtest_call(item):
         return (yield)
     finally:
         installed_handler().sink.flush(5)
+
+
+@pytest.fixture
+async def clock():
+    return asyncio.get_running_loop()
 
 
 @pytest.fixture(autouse=True)

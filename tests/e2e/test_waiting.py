@@ -51,14 +51,16 @@ async def test_a_retry_after_date_is_in_utc(upstream, proxy, in_tokyo, form):
     assert (await ask(service.port)).header("proxy-status").endswith("stop=retry_after")
 
 
-async def test_retry_after_is_a_floor_even_above_the_backoffs_cap(upstream, proxy):
+async def test_retry_after_is_a_floor_even_above_the_backoffs_cap(upstream, proxy, clock):
     service = await proxy(
         await upstream(reply(503, headers={"Retry-After": "0.15"}), 200),
         defaults={"backoff": {"base": "1ms", "max": "1ms"}},
     )
-    began = time.monotonic()
-    assert (await ask(service.port)).status == 200
-    assert time.monotonic() - began >= 0.15
+    answer = asyncio.create_task(ask(service.port))
+    await clock.skip(0.14)
+    assert not answer.done()
+    await clock.skip(1)
+    assert (await answer).status == 200
 
 
 @pytest.mark.parametrize("value", ["3600", "9999999999"])
@@ -75,19 +77,22 @@ async def test_the_backoff_does_not_overflow_however_many_retries(upstream, prox
     assert (await ask(service.port)).header("proxy-status") == "retry-proxy; retries=320"
 
 
-async def test_timeouts_for_an_answer_do_not_cut_a_quiet_stream(upstream, proxy):
+async def test_timeouts_for_an_answer_do_not_cut_a_quiet_stream(upstream, proxy, clock):
     async def events(peer, message):
-        await peer.trickle([chunked_head() + b"1\r\na\r\n"], pause=0.5)
+        peer.send(chunked_head() + b"1\r\na\r\n")
+        await clock.skip(2)
         peer.send(chunks(b"b"))
 
     assert (await ask((await proxy(await upstream(events), defaults=SHORT)).port)).body == b"ab"
 
 
-async def test_a_slow_upload_is_not_the_upstreams_time(upstream, proxy):
+async def test_a_slow_upload_is_not_the_upstreams_time(upstream, proxy, clock):
     up = await upstream(200)
     service = await proxy(up, defaults={"timeout": {**SHORT["timeout"], "idle": "400ms"}})
     caller = await opened(service.port, request("PUT", headers={"Content-Length": 25_000}))
-    await caller.trickle([noise(1000)] * 25, pause=0.02)
+    for _ in range(25):
+        await clock.skip(0.1)
+        caller.send(noise(1000))
     assert (await caller.read()).status == 200
     assert [each.body for each in up.requests] == [noise(1000) * 25]
 
@@ -101,10 +106,11 @@ async def test_an_upstream_that_stops_reading_gives_504(upstream, proxy, timeout
 
 
 @pytest.mark.parametrize("timeout", ["total", "idle"])
-async def test_a_caller_that_stops_sending_gets_408_and_no_retry(upstream, proxy, timeout):
+async def test_a_caller_that_stops_sending_gets_408_and_no_retry(upstream, proxy, clock, timeout):
     up = await upstream(200)
     service = await proxy(up, defaults={"timeout": {timeout: "200ms"}})
     caller = await opened(service.port, request("PUT", body=noise(1000))[:-500])
+    await clock.skip(1)
     response = await caller.read()
     assert (response.status, response.header("connection"), len(up.requests)) == (408, "close", 1)
 
@@ -115,7 +121,7 @@ async def test_silence_before_the_head_is_never_retried(upstream, proxy):
     assert (response.status, response.json()["stop"]) == (504, "not_transient")
 
 
-async def test_silence_within_a_body_cuts_the_caller_off(upstream, proxy):
+async def test_silence_within_a_body_cuts_the_caller_off(upstream, proxy, clock):
     up = await upstream(chunked_head(headers={"ETag": '"a"'}) + b"1\r\na\r\n")
     caller = await opened((await proxy(up, defaults=IDLE)).port, request())
     assert (await caller.rest()).endswith(b"\r\n\r\n1\r\na\r\n")
@@ -130,25 +136,28 @@ async def test_a_caller_that_stops_reading_is_dropped(upstream, proxy):
     assert len(await caller.rest()) < MORE_THAN_SOCKETS_HOLD
 
 
-async def test_waiting_for_the_caller_is_not_the_upstreams_silence(upstream, proxy, monkeypatch):
-    pauses, read = [0.5], Pipe.read
+async def test_waiting_for_the_caller_is_not_the_upstreams_silence(
+    upstream, proxy, clock, monkeypatch
+):
+    pauses, read = [2], Pipe.read
 
     async def slow_at_first(self):
-        await asyncio.sleep(pauses.pop() if pauses else 0)
+        if pauses:
+            await clock.skip(pauses.pop())
         return await read(self)
 
     monkeypatch.setattr(Pipe, "read", slow_at_first)
     up = await upstream(reply(body=bytes(MORE_THAN_SOCKETS_HOLD)))
     service = await proxy(up, defaults={"timeout": {"idle": "300ms"}})
     caller = await opened(service.port, request())
-    await eventually(lambda: not pauses)
     assert len((await caller.read()).body) == MORE_THAN_SOCKETS_HOLD
+    assert not pauses
 
 
-async def test_a_head_that_never_ends_gets_408(upstream, proxy, monkeypatch):
-    monkeypatch.setattr("proxy.wire.server.SWEEP", 0.02)
+async def test_a_head_that_never_ends_gets_408(upstream, proxy, clock):
     service = await proxy(await upstream(), defaults={"timeout": {"idle": "300ms"}})
     caller = await opened(service.port, request() + b"GET / HT")
+    await clock.skip(3)
     assert [(await caller.read()).status for _ in range(2)] == [200, 408]
 
 

@@ -1,8 +1,6 @@
-import asyncio
-
 import pytest
 
-from tests.support.sockets import eventually, noise, opened, pool_of, reply, request
+from tests.support.sockets import deaf, eventually, noise, opened, pool_of, reply, request
 
 
 def offer(protocol="websocket", method="GET", body=b"", **headers):
@@ -39,7 +37,11 @@ async def test_after_a_101_all_bytes_pass_both_ways(upstream, proxy, protocol, b
 
 
 async def test_a_101_that_overtakes_the_body_loses_none_of_it(upstream, proxy):
-    up = await upstream(lambda peer, message: peer.trickle([switch()], pause=100))
+    async def switches_at_once(peer, message):
+        peer.send(switch())
+        await deaf(peer, message)
+
+    up = await upstream(switches_at_once)
     caller = await opened((await proxy(up)).port, offer(method="POST", body=b"abcd")[:-2])
     await caller.read_head()
     caller.send(b"cd raw")
@@ -75,10 +77,14 @@ async def test_a_reset_at_one_end_closes_the_other(upstream, proxy, who):
     await eventually(lambda: not service.server.callers and pool.connections == (0, 0))
 
 
-async def test_only_silence_ends_a_tunnel(upstream, proxy):
+async def test_only_silence_ends_a_tunnel(upstream, proxy, clock):
     timeout = {"attempt": "300ms", "total": "300ms", "idle": "300ms"}
     service = await proxy(await upstream(echo), defaults={"timeout": timeout})
     caller = await opened(service.port, offer())
     await caller.reader.readuntil(b"hello ")
-    await caller.trickle([b"."] * 20, pause=0.02)
-    assert await asyncio.wait_for(caller.rest(), 10) == b"." * 20
+    for _ in range(5):
+        await clock.skip(0.25)
+        caller.send(b".")
+        assert await caller.reader.read(1) == b"."
+    await clock.skip(0.35)
+    assert caller.reader.at_eof()
