@@ -34,13 +34,16 @@ async def splice(
         if not side.at_eof:
             end.resume_reading()
     for end, side in ((one, near), (other, far)):
-        end.data_received(side.early)
+        if side.early:
+            end.data_received(side.early)
         if side.at_eof:
             end.eof_received()
     del near, far, side  # a tunnel can last for days, and their early bytes need not
+    if idle is None:
+        await ended
+        return
     while not ended.done():
-        left = idle and max(one.active_at, other.active_at) + idle - loop.time()
-        if left is not None and left <= 0:
+        if (left := max(one.active_at, other.active_at) + idle - loop.time()) <= 0:
             break
         await asyncio.wait([ended], timeout=left)
 
@@ -73,6 +76,7 @@ class Upgraded:
 class End(Channel):
     """It takes the place of a connection's protocol, which still hears of its loss."""
 
+    __slots__ = ("_clock", "_ended", "_former", "_on_first_end", "active_at", "at_eof", "twin")
     twin: "End"
 
     def __init__(
@@ -86,16 +90,16 @@ class End(Channel):
         self._former = former
         self._ended = ended
         self._on_first_end = on_first_end
-        self._clock = asyncio.get_running_loop().time
+        self._clock = ended.get_loop().time
         self.active_at = self._clock()
         self.at_eof = False
         self.blocked = former.blocked
         self.transport.set_protocol(self)
 
     def data_received(self, data: bytes) -> None:
-        self.active_at = self._clock()
-        self.twin.write(data)
-        if self.twin.blocked:
+        self.active_at, twin = self._clock(), self.twin
+        twin.write(data)
+        if twin.blocked:
             self.pause_reading()
 
     def eof_received(self) -> bool:
@@ -116,6 +120,7 @@ class End(Channel):
         super().connection_lost(exc)
         self._tell_if_first()
         self._end()
+        del self.twin  # which refers back to this
         self._former.connection_lost(exc)
 
     def _tell_if_first(self) -> None:

@@ -12,7 +12,7 @@ from proxy.policy.outcome import Fault
 from proxy.policy.settings import Url
 from proxy.wire.net.channel import Channel
 from proxy.wire.net.encrypted import Encrypted
-from proxy.wire.net.keepalive import keep_alive
+from proxy.wire.net.keepalive import keep_transport_alive
 from proxy.wire.net.proxies import ForwardProxy, NoTunnel
 from proxy.wire.net.sockets import clarified, connect_first, fault_of
 from proxy.wire.net.tls import ONLY_HTTP1, is_certificate_error, is_for
@@ -67,7 +67,8 @@ class Dialer:
         if transport.is_closing() or info("sockname") == info("peername"):
             transport.abort()
             raise DialError(Fault.REFUSED)
-        keep_alive(info("socket"))
+        if not self._place[0].socket_path:
+            keep_transport_alive(transport)
         return connection
 
     async def _connect(self, protocol: Callable[[], P]) -> tuple[asyncio.Transport, P]:

@@ -1,6 +1,6 @@
 """TCP keep-alive, so that a NAT remembers a silent connection and a dead one is noticed."""
 
-import contextlib
+import asyncio
 import socket
 
 FIRST_AFTER = 30  # seconds of silence; the most forgetful balancers allow 60
@@ -16,11 +16,20 @@ _TUNING = {
 _OPTIONS = [(getattr(socket, name), x) for name, x in _TUNING.items() if hasattr(socket, name)]
 
 
-def keep_alive(sock: socket.socket | None) -> None:
-    """What a listening socket accepts inherits it. It does nothing to a Unix socket."""
-    if sock is None or sock.family not in (socket.AF_INET, socket.AF_INET6):
-        return
-    with contextlib.suppress(OSError):
+def keep_alive(sock: socket.SocketType) -> None:
+    """The connections that a listening socket accepts inherit it."""
+    try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _OPTIONS:
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    except OSError:
+        pass  # the connection works without it
+
+
+def keep_transport_alive(transport: asyncio.BaseTransport) -> None:
+    """uvloop's stand-in for a socket would build a real one for each option."""
+    sock = socket.SocketType(fileno=transport.get_extra_info("socket").fileno())
+    try:
+        keep_alive(sock)
+    finally:
+        sock.detach()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from proxy.message.quota import Quotas
+from proxy.message.quota import Memory, Quotas
 from proxy.policy.settings import Address, Log, TcpService
 from proxy.wire.net.channel import close_when_flushed, reset, reset_on_close
 from proxy.wire.tcp.hold import Hold, Outcome
@@ -25,6 +25,7 @@ class TcpPort:
         self._holds: set[Hold] = set()
         self._quotas = quotas
         self._relays = relays
+        self._loop = asyncio.get_running_loop()
 
     def use(self, service: TcpService, upstream: TcpUpstream, logs: Log) -> None:
         """For connections from now on."""
@@ -35,13 +36,16 @@ class TcpPort:
         return sum(each.is_held for each in self._holds)
 
     def __call__(self) -> Side:
-        return _Client(self._quotas, self._accept)
+        return _Client(self._quotas.memory, self._loop, self._accept)
 
     def _accept(self, client: Side) -> None:
-        relay = asyncio.create_task(self._relay(client))
+        def ended(relay: asyncio.Task[None]) -> None:
+            self._relays.discard(relay)
+            reset(client.transport)  # unless it has closed in order
+
+        relay = self._loop.create_task(self._relay(client))
         self._relays.add(relay)
-        relay.add_done_callback(self._relays.discard)
-        relay.add_done_callback(lambda _: reset(client.transport))  # unless it has closed in order
+        relay.add_done_callback(ended)
 
     async def _relay(self, client: Side) -> None:
         upstream = self.upstream
@@ -78,8 +82,12 @@ class TcpPort:
 
 
 class _Client(Side):
-    def __init__(self, quotas: Quotas, accept: Callable[[Side], None]) -> None:
-        super().__init__(quotas.memory)
+    __slots__ = ("_accept",)
+
+    def __init__(
+        self, memory: Memory, loop: asyncio.AbstractEventLoop, accept: Callable[[Side], None]
+    ) -> None:
+        super().__init__(memory, loop)
         self._accept = accept
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

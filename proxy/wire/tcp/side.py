@@ -12,27 +12,30 @@ MOST_EARLY = 64 * KIB
 
 
 class Side(Channel):
-    def __init__(self, memory: Memory) -> None:
+    __slots__ = ("_charge", "_news", "broken", "closed", "early", "ended")
+
+    def __init__(self, memory: Memory, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(memory)
-        loop = asyncio.get_running_loop()
         self.early = b""
         self.broken = False
         self.ended: asyncio.Future[None] = loop.create_future()  # it will send no more
         self.closed: asyncio.Future[None] = loop.create_future()
         self._charge = Charge(memory)
-        self._news = asyncio.Event()
+        self._news: asyncio.Event | None = None  # for `first_bytes`
 
     def data_received(self, data: bytes) -> None:
         self.early += data
         self._charge.resize(len(self.early))
-        self._news.set()
+        if self._news is not None:
+            self._news.set()
         if len(self.early) >= min(MOST_EARLY, self.memory.read_size()):
             self.pause_reading()
 
     def eof_received(self) -> bool:
         if not self.ended.done():
             self.ended.set_result(None)
-        self._news.set()
+        if self._news is not None:
+            self._news.set()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -45,7 +48,7 @@ class Side(Channel):
     async def first_bytes(self, count: int) -> bytes:
         """Fewer if no more can come. They are still passed on."""
         while len(self.early) < count and not self.ended.done() and self.transport.is_reading():
-            self._news.clear()
+            self._news = asyncio.Event()
             await self._news.wait()
         return self.early[:count]
 

@@ -45,7 +45,7 @@ class TcpUpstream(Addresses[Endpoint]):
         self._line = line = _Line()
         endpoint_for = partial(Endpoint, url, lambda: line.waiting > 0)
         super().__init__(str(url), [Url(url.address)], endpoint_for, random, lambda _: resolver)
-        self._new_side = partial(Side, memory)
+        self._new_side = partial(Side, memory, self._loop)
         # A cancel request comes on a new connection, perhaps encrypted, and must find the server
         # that runs its query. So PostgreSQL's connections all go to one address while that works.
         self._keeps_to_one = url.scheme == "postgresql"
