@@ -183,7 +183,26 @@ async def test_nothing_is_kept_of_what_follows_a_close_notify(upstream, proxy, l
     assert service.server.callers[0].transport._incoming.pending < 1 << 15
 
 
-@pytest.mark.parametrize(("missing", "ending"), [(0, b"0\r\n\r\n"), (1, b"first\r\n")])
+@pytest.mark.parametrize("size", [1, 3, 7, 20_000])
+async def test_records_may_be_cut_anywhere(upstream, proxy, listen, size):
+    up, body = await upstream(), b"0123456789" * 5 * size
+    service = await proxy(up, listen=listen())
+    caller, context = await connect(service.port), ssl.create_default_context()
+    CA.configure_trust(context)
+    session, records = await by_hand(caller, context, server_hostname="127.0.0.1")
+    session.write(request("POST", headers={"Content-Length": len(body)}))
+    session.write(body)
+    data = records()
+    await caller.trickle([data[at : at + size] for at in range(0, len(data), size)], pause=0)
+    await eventually(lambda: up.requests and up.requests[0].body)
+    assert up.requests[0].body == body
+    caller.close()
+
+
+# The last record has 28 bytes, so 25 leaves a part of its header.
+@pytest.mark.parametrize(
+    ("missing", "ending"), [(0, b"0\r\n\r\n"), (1, b"first\r\n"), (25, b"first\r\n")]
+)
 async def test_a_close_within_a_record_is_not_the_end_of_a_body(
     proxy, listen, tmp_path, missing, ending
 ):

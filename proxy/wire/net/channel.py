@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+from collections.abc import Sequence
 from typing import cast
 
 from proxy.message.quota import Memory
@@ -53,6 +54,13 @@ class Channel(asyncio.BufferedProtocol):
                 self._unsent += len(data)
                 self.memory.add(len(data))
 
+    def write_pieces(self, pieces: Sequence[bytes | memoryview]) -> None:
+        """As `write`, for data so large that joining it would cost more than it saves."""
+        send_pieces(self.transport, pieces)
+        if self.blocked:
+            self._unsent += (size := sum(map(len, pieces)))
+            self.memory.add(size)
+
     async def drain(self) -> None:
         """Until it is no longer `blocked`, which is also so once it is lost."""
         if self.blocked:
@@ -75,6 +83,16 @@ class Channel(asyncio.BufferedProtocol):
     def resume_reading(self) -> None:
         if not self.transport.is_closing():
             self.transport.resume_reading()
+
+
+def send_pieces(transport: asyncio.Transport, pieces: Sequence[bytes | memoryview]) -> None:
+    """Some releases of asyncio 3.12 and 3.13 spin on an empty piece, and do not pause a protocol
+    in `writelines`. Setting the limit again makes them pause it.
+    """
+    if not transport.is_closing():
+        transport.writelines(list(filter(None, pieces)))
+        if transport.get_write_buffer_size():
+            transport.set_write_buffer_limits(0)
 
 
 def close_when_flushed(transport: asyncio.Transport, patience: float | None) -> None:

@@ -7,13 +7,14 @@ limit can count, and cannot shut only one side. This holds at most one unfinishe
 import asyncio
 import contextlib
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from proxy.policy.settings import KIB
-from proxy.wire.net.channel import Channel
+from proxy.wire.net.channel import Channel, send_pieces
 
 RECORD = 16 * KIB  # the most that one holds. OpenSSL's buffers keep the largest size they have had.
+RECORD_HEADER = 5  # bytes, of which the last two are the length of the rest
 
 
 class Encrypted(Channel):
@@ -22,6 +23,11 @@ class Encrypted(Channel):
     `on_handshake` is called once, with the error if there is one. Nothing that `inner` writes goes
     out before that has returned, so it may still `abort`.
     """
+
+    __slots__ = (
+        *("session", "shaking_hands", "_inner", "_incoming", "_outgoing", "_on_handshake"),
+        *("_backlog", "_error", "_header", "_record_left", "_reads", "_writes"),
+    )
 
     def __init__(
         self,
@@ -38,19 +44,18 @@ class Encrypted(Channel):
             self._incoming, self._outgoing, server_name is None, server_name
         )
         self._on_handshake: Callable[[Encrypted, OSError | None], None] | None = on_handshake
+        self.shaking_hands = True
         self._backlog = b""  # written during a handshake
         self._error: OSError | None = None
-        self._within_record = False  # the last bytes gave nothing to read
+        self._header = b""  # the part of a record's header that has come
+        self._record_left = 0  # the bytes of a record that have not
         self._reads = self._writes = True  # until that side's close_notify
-
-    @property
-    def shaking_hands(self) -> bool:
-        return self._on_handshake is not None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.get_protocol().connection_made(cast(asyncio.Transport, self))
-        self._receive(b"")
+        if not self.session.server_side:  # the client speaks first
+            self._receive(b"")
 
     def buffer_updated(self, nbytes: int) -> None:
         self._receive(self.memory.scratch[:nbytes])
@@ -59,7 +64,7 @@ class Encrypted(Channel):
         """Many peers close with no close_notify, so between records that counts as one."""
         reads, self._reads = self._reads, False
         if not self.shaking_hands and reads:
-            if self._within_record:
+            if self._header or self._record_left:
                 self._error = ConnectionResetError()
                 self.abort()
             elif not self.get_protocol().eof_received():
@@ -83,25 +88,26 @@ class Encrypted(Channel):
     def decrypt(self, data: bytes | memoryview) -> bytes:
         """Gives all that can be read so far. An error is left for `_receive` to act on."""
         session, incoming, pieces = self.session, self._incoming, []
-        for at in range(0, len(data) or 1, RECORD):
-            if self._error or not self._reads:
-                break
-            incoming.write(data[at : at + RECORD])
-            self._within_record = False
+        at, size = 0, len(data)
+        while self._reads and self._error is None:
+            # A record at a time, since to ask for one that is not whole costs an exception.
+            start, at = at, self._end_of_record(data, at)
+            incoming.write(data[start:at])
             try:
                 if self.shaking_hands:
                     session.do_handshake()
                     self._handshake_ended(None)
-                # To ask for more than there is would cost an exception for each message.
-                while self._reads and (incoming.pending or session.pending()):
+                while self._reads and incoming.pending:
                     pieces.append(piece := session.read(RECORD))
                     self._reads = bool(piece)
             except ssl.SSLWantReadError:
-                self._within_record = True
+                pass
             except ssl.SSLZeroReturnError:
                 self._reads = False
             except OSError as error:
                 self._error = error
+            if at == size:
+                break
         return b"".join(pieces)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
@@ -109,17 +115,24 @@ class Encrypted(Channel):
             self._hold_back(data)
             return
         records, rest = [], memoryview(data)
+        encrypt, take = self.session.write, self._outgoing.read
         try:
             while rest:
-                rest = rest[self.session.write(rest[:RECORD]) :]
-                records.append(self._outgoing.read())
+                rest = rest[encrypt(rest[:RECORD]) :]
+                records.append(take())
         except ssl.SSLWantReadError:  # the peer is renegotiating
-            records.append(self._outgoing.read())
+            records.append(take())
             self._hold_back(rest)
         except ssl.SSLError as error:
             self._error = error
             self.abort()
-        self._send(b"".join(records))
+        if len(records) == 1:
+            self._send(records[0])
+        else:
+            send_pieces(self.transport, records)
+
+    def writelines(self, pieces: Iterable[bytes | memoryview]) -> None:
+        self.write(b"".join(pieces))
 
     def write_eof(self) -> None:
         """It is only for a peer that is about to be closed, as TLS 1.2 takes it for the end."""
@@ -182,10 +195,24 @@ class Encrypted(Channel):
         elif reads and not self._reads and not self.get_protocol().eof_received():
             self.close()
 
+    def _end_of_record(self, data: bytes | memoryview, at: int) -> int:
+        """Of the record that goes on at `at`, or of `data` if that ends first."""
+        left, size = self._record_left, len(data)
+        if not left:
+            start, at = at, at + RECORD_HEADER - len(self._header)
+            header = self._header + data[start:at]
+            if at > size:
+                self._header = header
+                return size
+            self._header, left = b"", header[3] << 8 | header[4]
+        end = at + left if at + left < size else size
+        self._record_left = at + left - end
+        return end
+
     def _handshake_ended(self, error: OSError | None) -> None:
         assert self._on_handshake
         on_handshake, self._on_handshake = self._on_handshake, None
-        self._writes = error is None
+        self.shaking_hands, self._writes = False, error is None
         on_handshake(self, error)
 
     def _hold_back(self, data: bytes | bytearray | memoryview) -> None:

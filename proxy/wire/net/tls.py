@@ -22,6 +22,7 @@ def server_context(tls: ListenTls) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tls.cert_file, tls.key_file, password="")
     context.set_alpn_protocols(EITHER_VERSION)
+    context.num_tickets = 1  # one is enough to resume, and each adds to every handshake
     if tls.client_ca_file:
         context.verify_mode = ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
