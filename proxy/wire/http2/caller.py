@@ -87,14 +87,10 @@ class CallerConnection(Caller):
     def _close(self, linger: float = LINGER) -> None:
         """Closing with input unread sends a reset, which can destroy the frames on their way."""
         self.flush()
-        self._closes_at = self.loop.time() + linger
+        self._closes_at, self.mute = self.loop.time() + linger, True
         if not self.transport.is_closing():
             shut_sending(self.transport)
         self._abandon()
-
-    def write(self, data: bytes) -> None:
-        if self._closes_at == FOREVER:  # or the transport would raise
-            super().write(data)
 
     def _abandon(self) -> None:
         self.deaf = True

@@ -4,16 +4,27 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import lru_cache
 from typing import Protocol
 
 from proxy.message.body import PIECE_OVERHEAD
 from proxy.message.pipe import Pipe
 from proxy.message.quota import LEAST_READ, Charge, Quotas
-from proxy.wire.http2.frames import Code, Violation
+from proxy.wire.http2.frames import FRAME_SIZE, Code, Violation
 from proxy.wire.http2.session import Session
 from proxy.wire.http2.streams import Stream
 from proxy.wire.net.channel import Channel
 from proxy.wire.outbox import outbox_of
+
+# The new streams that one turn of the event loop takes on. Connections that have more waiting share
+# this number, so that a burst on many of them cannot hold up everyone else.
+NEW_STREAMS_A_TURN = 128
+
+
+@lru_cache(1)
+def _all_behind(loop: asyncio.AbstractEventLoop) -> set["Connection"]:
+    """The connections that have left frames for a later turn."""
+    return set()
 
 
 class Connection(Channel):
@@ -25,26 +36,34 @@ class Connection(Channel):
         self.outbox = outbox_of(self.loop)
         self.heard_at = self.loop.time()
         self.session = Session(quotas, accept, self.heard_at)
-        self.deaf = False
+        self.deaf = False  # what comes from now on is ignored
+        self.mute = False  # its sending side is shut, so the transport would raise on a write
         self.waiting: OrderedDict[Stream, None] = OrderedDict()  # for its window or its socket
         self._flush_due = self._behind = False
+        self._all_behind = _all_behind(self.loop)
         self._charge = Charge(quotas.memory)
 
     def violated(self, violation: Violation) -> None:
         raise NotImplementedError
 
-    def data_received(self, data: bytes) -> None:
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(self.memory.scratch[:nbytes])  # the session copies it
+
+    def data_received(self, data: bytes | memoryview) -> None:
+        self._all_behind.discard(self)
         if self.deaf:
             return
+        may_open = NEW_STREAMS_A_TURN // (len(self._all_behind) + 1) or 1
         session, self.heard_at = self.session, self.loop.time()
         try:
-            behind = session.receive(data, self.heard_at)
+            behind = session.receive(data, self.heard_at, may_open)
             self._advance_streams()
         except Violation as violation:
             self.deaf, behind, session.unread = True, False, b""
             self.violated(violation)
         self._charge.resize(len(session.unread) + session.unfinished_head)
         if behind:
+            self._all_behind.add(self)
             self.pause_reading()
             self.outbox.step(self._catch_up)
         elif self._behind:
@@ -77,7 +96,14 @@ class Connection(Channel):
         if pending:
             data = b"".join(pending)
             pending.clear()
-            self.write(data)
+            if not self.mute:
+                self.write(data)
+
+    def flush_large(self) -> None:
+        pieces = self.session.pending.copy()
+        self.session.pending.clear()
+        if not self.mute:
+            self.write_pieces(pieces)
 
     def _catch_up(self) -> None:
         if self._behind:
@@ -149,12 +175,14 @@ class Transfer(Stream):
 
     async def write(self, data: bytes) -> None:
         """At the peer's pace. Whoever closes the stream must cancel this."""
-        rest = memoryview(data)
-        while rest:
+        at = 0
+        while at < len(data):
             if (room := self.room) > 0 and not self.connection.blocked:
-                piece, rest = rest[:room], rest[room:]
-                self.send_data(piece, False)
-                self._send_on(len(piece))
+                # A part is copied. A view that waited for the socket would keep all of `data`.
+                size = min(room, len(data) - at)
+                self.send_data(data[at : at + size], False)
+                self._send_on(size)
+                at += size
             else:
                 await self.wait_for_room()
 
@@ -183,10 +211,13 @@ class Transfer(Stream):
                 inflow.end()
 
     def _send_on(self, size: int) -> None:
+        """Only a little may wait for the end of the turn, since what is pending is not counted."""
         if size < LEAST_READ:
             self.connection.flush_soon()
+        elif size <= FRAME_SIZE:
+            self.connection.flush()
         else:
-            self.connection.flush()  # at once, since what is pending is not counted
+            self.connection.flush_large()
 
 
 class Inflow(Pipe):

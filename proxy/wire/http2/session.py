@@ -66,10 +66,12 @@ class Session(Output):
     def unfinished_head(self) -> int:
         return sum(map(len, self._block))
 
-    def receive(self, data: bytes, now: float) -> bool:
-        """Gives whether it has left whole frames for another turn. Raises `Violation`."""
-        if self.unread:
-            data = self.unread + data
+    def receive(self, new: bytes | memoryview, now: float, may_open: int = MOST) -> bool:
+        """Gives whether it has left whole frames for another turn. Raises `Violation`.
+
+        It stops before the head that would open more than `may_open` streams.
+        """
+        data = self.unread + new  # a copy, so `new` may be overwritten afterwards
         at, size, self._now, work = 0, len(data), now, TURN
         if self._expected:
             at = self._read_preface(data)
@@ -80,6 +82,8 @@ class Session(Output):
                 raise Violation("a frame is larger than we allow", Code.FRAME_SIZE_ERROR)
             start, kind, number = at + 9, word & 0xFF, number & MOST
             if (end := start + (word >> 8)) > size:
+                break
+            if kind == HEADERS and number > self.last_stream and (may_open := may_open - 1) < 0:
                 break
             at, work = end, work - 1
             try:
@@ -104,7 +108,7 @@ class Session(Output):
             self._grant(0, self._received)
             self._received = 0
         self.unread = data[at:]
-        return work <= 0
+        return work <= 0 or may_open < 0
 
     def go_away(self, last: int, code: Code = Code.NO_ERROR, reason: str = "") -> None:
         self.takes_up_to = last = min(last, self.takes_up_to)

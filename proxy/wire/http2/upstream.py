@@ -87,7 +87,7 @@ class UpstreamConnection(Link, Upstream):
             self.idle_since = self.heard_at
             self._close_if_done()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         self._asked = False
         if self.session.most_streams and not self.ready.done():
