@@ -48,7 +48,8 @@ class AttemptLoop(Judge):
         self.attempts = []
         self.eventful = False
         self._open_call = self._login = None
-        if (request.caller is not None and request.caller.logins) or logs_in(request.headers):
+        logged_in = request.caller is not None and request.caller.logins
+        if logged_in or (request.may_log_in and logs_in(request.headers)):
             self._login = route.upstream.login_for(request)
         self._hedging = (
             route.hedging if route.hedging and hedger.suits(request, self._login) else None
@@ -123,7 +124,7 @@ class AttemptLoop(Judge):
         return self._stopped(stop) if stop else await self.run()
 
     def close(self, stop: Stop | None) -> None:
-        if stop is Stop.CALLER_LEFT and self.attempts and self.attempts[-1].ended_at is None:
+        if self.attempts and self.attempts[-1].ended_at is None and stop is Stop.CALLER_LEFT:
             self.attempts[-1].give_up()
             self._tell_breaker(self.attempts[-1], Ending.ABANDONED)
         if self._open_call is not None:

@@ -46,6 +46,7 @@ class Request:
         self.upgrade = False  # `headers` offer other protocols
         self.caller: Caller | None = None
         self.peer: str | None = None  # the caller's IP address
+        self.may_log_in = True  # unless its fields have been searched for a login
         self.forwarded = False  # `headers` hold a trusted proxy's X-Forwarded-* or Forwarded
         self.max_retries: int | None = None  # these two come from the caller, and can only tighten
         self.timeout: float | None = None

@@ -24,15 +24,19 @@ _STANDARD_WAITS = (
 
 def retry_after(headers: Lookup, wall_time: float) -> float | None:
     """The wait that the standard headers ask for, if one can be read."""
-    waits = (stated_wait(wait, headers, wall_time) for wait in _STANDARD_WAITS)
-    return next((wait for wait in waits if wait is not None), None)
+    for wait in _STANDARD_WAITS:
+        if (seconds := stated_wait(wait, headers, wall_time)) is not None:
+            return seconds
+    return None
 
 
 def stated_wait(wait: HeaderWait, headers: Lookup, wall_time: float) -> float | None:
     """Of several values the longest counts, since a wait is never cut short."""
+    if not (values := headers(wait.header)):
+        return None
     if wait.format in ("date", "epoch"):  # by the server's clock, which may not agree with ours
         wall_time = next(filter(None, map(moment_of, headers("date"))), wall_time)
-    readings = (_read(text, wait.format, wall_time) for text in headers(wait.header))
+    readings = (_read(text, wait.format, wall_time) for text in values)
     return max((each for each in readings if each is not None and each >= 0), default=None)
 
 

@@ -13,6 +13,7 @@ from proxy.message.forwarded import is_forwarding
 from proxy.message.grpc import call_in
 from proxy.message.headers import Headers, decode, encode
 from proxy.message.heads import Request
+from proxy.message.login import LOGIN_FIELD
 from proxy.policy.admission import (
     STANDARD_METHODS,
     Refused,
@@ -31,7 +32,8 @@ HEAD_TIMEOUT = 60.0
 
 Opener = Callable[[Route, Request], Exchange | LocalAnswer]
 
-_HAS_WORD_FOR_US = re.compile(rb"\r\n(?:x-forwarded-|forwarded:|retry-proxy-)").search
+# One search of a head's fields, in lower case, for all those that change how it is forwarded.
+_NEEDS_A_LOOK = re.compile(rb"\r\n(?:x-forwarded-|forwarded:|retry-proxy-|%b)" % LOGIN_FIELD).search
 
 
 class Destination:
@@ -71,8 +73,10 @@ class Intake:
         lower = sent.lower()
         if request.method == "POST" and lower.find(b"/grpc") > 0:  # which is quicker than asking
             request.call = call_in(lower, headers, self._clock())
-        if _HAS_WORD_FOR_US(lower):
+        if _NEEDS_A_LOOK(lower):
             self._heed(request)
+        else:
+            request.may_log_in = False
         if target[0] == "/":
             request.path = path = match_path(target)
             destination = self._router.find(request.method, path, target, headers)

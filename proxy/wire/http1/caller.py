@@ -161,7 +161,11 @@ class CallerConnection(Inbound):
 
     async def _serve(self, exchange: Exchange | LocalAnswer, head: RequestHead) -> None:
         try:
-            keep_alive, stop = await self._answer(exchange, await exchange.run(), head)
+            response = await exchange.run()
+            if self._needs_one_write(response):
+                self._write_whole(response)
+                return
+            keep_alive, stop = await self._answer(exchange, response, head)
         except Broken:
             keep_alive, stop = False, Stop.BROKEN_OFF
         except TimeoutError:
@@ -176,6 +180,11 @@ class CallerConnection(Inbound):
             self._go_on()
         else:
             self._close()
+
+    def _needs_one_write(self, response: Response) -> bool:
+        if self.half_closed or self._pipe is not None or response.stream or response.upload:
+            return False
+        return len(response.body) <= self.memory.read_size()
 
     async def _answer(
         self, exchange: Exchange | LocalAnswer, response: Response, head: RequestHead
