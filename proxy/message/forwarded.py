@@ -6,14 +6,13 @@ from ipaddress import ip_address
 from proxy.message.headers import TOKEN
 from proxy.message.heads import Request
 
+NAME = rb"forwarded|x-forwarded-[^:]*+"  # a pattern for the names of these fields
+is_forwarding = re.compile(NAME).fullmatch  # of a name in lower case
+
 # A comma, which ends one proxy's element, or a parameter.
 _PART = re.compile(rf'(,)|({TOKEN}++)(?:=(?:"((?:[^"\\]|\\.)*+)"?|([^\s,;]*+)))?')
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*")
 _PORT = re.compile(r"\[([^]]*)\].*|([^:]*):[^:]*")
-
-
-def is_forwarding(lower_name: bytes) -> bool:
-    return lower_name == b"forwarded" or lower_name.startswith(b"x-forwarded-")
 
 
 def scheme_of(request: Request) -> str:

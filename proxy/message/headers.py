@@ -1,6 +1,7 @@
 """Header and trailer fields, with their names, case, order, repeats and bytes as they came."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from proxy.policy.settings import Field
@@ -40,6 +41,11 @@ def pack(fields: Iterable[Field]) -> bytes:
     return b"".join([b"\r\n%b: %b" % field for field in fields])
 
 
+@lru_cache(256)
+def _start_of(name: str) -> bytes:
+    return b"\r\n%b:" % encode(name).lower()
+
+
 class Headers(Mapping[str, str]):
     """Immutable. As a mapping it gives the first value of a name, in any letter case.
 
@@ -65,7 +71,7 @@ class Headers(Mapping[str, str]):
         return [(name, value.strip(BLANKS)) for name, _, value in parts]
 
     def all(self, name: str) -> list[str]:
-        packed, start, values = self.packed, b"\r\n%b:" % encode(name).lower(), []
+        packed, start, values = self.packed, _start_of(name), []
         lower, end = packed.lower(), 0
         while end >= 0 and (at := lower.find(start, end)) >= 0:
             at += len(start)

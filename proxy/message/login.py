@@ -10,8 +10,8 @@ from typing import Protocol
 from proxy.message.headers import Headers
 
 # Nego2 is Negotiate's extension. `Proxy-Authorization` never reaches an upstream.
-LOGIN_FIELD = rb"authorization:[ \t]*+(?:ntlm|nego|kerberos)"
-_LOGIN = re.compile(rb"\r\n" + LOGIN_FIELD)
+LOGIN_NAME = rb"authorization(?=:[ \t]*+(?:ntlm|nego|kerberos))"
+_LOGIN = re.compile(rb"\r\n%b:[ \t]*+" % LOGIN_NAME)
 # NTLM's first message, in base 64. Any other token answers one challenge, or is guarded against
 # replay, so a second copy would turn a 503 into a wrong password.
 _GREETING = re.compile(rb"\S* +TlRMTVNTUAAB")

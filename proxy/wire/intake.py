@@ -2,18 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from proxy.engine.exchange import Exchange
 from proxy.engine.local import LocalAnswer, Refusal
 from proxy.engine.route import Route
-from proxy.message.forwarded import is_forwarding
+from proxy.message import forwarded
 from proxy.message.grpc import call_in
-from proxy.message.headers import Headers, decode, encode
+from proxy.message.headers import Headers, encode
 from proxy.message.heads import Request
-from proxy.message.login import LOGIN_FIELD
+from proxy.message.login import LOGIN_NAME
 from proxy.policy.admission import (
     STANDARD_METHODS,
     Refused,
@@ -32,8 +32,10 @@ HEAD_TIMEOUT = 60.0
 
 Opener = Callable[[Route, Request], Exchange | LocalAnswer]
 
-# One search of a head's fields, in lower case, for all those that change how it is forwarded.
-_NEEDS_A_LOOK = re.compile(rb"\r\n(?:x-forwarded-|forwarded:|retry-proxy-|%b)" % LOGIN_FIELD).search
+# One search of a head, in lower case, finds all the fields that change how it is forwarded.
+_NAMES_TO_HEED = re.compile(
+    rb"\r\n(%b|retry-proxy-(?:retries|timeout)|%b):" % (forwarded.NAME, LOGIN_NAME)
+).findall
 
 
 class Destination:
@@ -73,10 +75,9 @@ class Intake:
         lower = sent.lower()
         if request.method == "POST" and lower.find(b"/grpc") > 0:  # which is quicker than asking
             request.call = call_in(lower, headers, self._clock())
-        if _NEEDS_A_LOOK(lower):
-            self._heed(request)
-        else:
-            request.may_log_in = False
+        request.may_log_in = False
+        if names := _NAMES_TO_HEED(lower):
+            self._heed(request, dict.fromkeys(names))
         if target[0] == "/":
             request.path = path = match_path(target)
             destination = self._router.find(request.method, path, target, headers)
@@ -98,20 +99,18 @@ class Intake:
             return Exchange(destination.route.passed_through(), request)
         return destination.open(destination.route, request)
 
-    def _heed(self, request: Request) -> None:
+    def _heed(self, request: Request, names: Iterable[bytes]) -> None:
         unwanted = []
-        for name, value in request.headers.fields():
-            name = name.lower()
-            if name == b"retry-proxy-retries":
-                request.max_retries = asked_retries(decode(value))
-            elif name == b"retry-proxy-timeout":
-                request.timeout = asked_timeout(decode(value))
-            elif not is_forwarding(name):
-                continue
+        for name in names:
+            if name == b"authorization":
+                request.may_log_in = True
+            elif name.startswith(b"retry-proxy-"):
+                unwanted.append(name)
+                _tighten(request, name.decode())
             elif self._trusts(request.peer):
                 request.forwarded = True
-                continue
-            unwanted.append(name)
+            else:
+                unwanted.append(name)
         if unwanted:
             request.headers = request.headers.without(unwanted)
 
@@ -152,3 +151,11 @@ class Intake:
             return None
         detail = "This is not a forward proxy: the URL names no upstream and no route's host."
         raise Refused(403, detail, "http_request_denied")
+
+
+def _tighten(request: Request, name: str) -> None:
+    for value in request.headers.all(name):
+        if name == "retry-proxy-retries":
+            request.max_retries = asked_retries(value)
+        else:
+            request.timeout = asked_timeout(value)

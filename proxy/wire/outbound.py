@@ -1,12 +1,13 @@
 """What an upstream gets: the caller's own head, with the changes that the policy asks for."""
 
 import asyncio
+import re
 
 from proxy.engine.attempt import Attempt
 from proxy.message import forwarded
-from proxy.message.headers import Headers, encode, pack
+from proxy.message.headers import BLANKS, Headers, encode, pack
 from proxy.message.heads import Request
-from proxy.policy.settings import Field, Upstream, Url
+from proxy.policy.settings import Upstream, Url
 from proxy.policy.targets import target_at
 
 # These are acted on before a body is read, so a trailer could only smuggle one past us.
@@ -17,6 +18,9 @@ _ONLY_IN_A_HEAD = (
     b"retry-proxy-retries",
     b"retry-proxy-timeout",
 )
+_HOST = re.compile(rb"\r\nhost:", re.IGNORECASE).search
+_FORWARDING = re.compile(rb"\r\n(?:%b):[^\r]*+" % forwarded.NAME, re.IGNORECASE)
+_FOR = b"\r\nx-forwarded-for:"
 
 
 class Outbound:
@@ -35,7 +39,10 @@ class Outbound:
         self._hides_caller = choice is None and not url.nearby
         self._set = upstream.set_headers
         self._removed = {encode(name) for name in upstream.remove_headers}
-        self._edits = bool(self._host or self._set or self._removed)
+        unwanted = b"|".join(map(re.escape, [*self._removed, *(name for name, _ in self._set)]))
+        self._unwanted = re.compile(rb"\r\n(?:%b):[^\r]*+" % unwanted, re.I) if unwanted else None
+        self._packed_set = pack(self._set)
+        self._edits = bool(self._host or unwanted)
         # A sidecar mostly has one caller, so the last one's fields are kept.
         self._last: tuple[str | None, ...] = ()
         self._forwarding = b""
@@ -47,10 +54,10 @@ class Outbound:
         if self._url is not None:
             target = target_at(self._url, target, request.path)
         if self._edits or request.forwarded or request.host is None:
-            headers = Headers.of(self._edited(request))
+            headers = Headers(self._edited(request))
         elif self._forwards:
             if (caller := (request.peer, request.scheme, request.host)) != self._last:
-                self._last, self._forwarding = caller, pack(_forwarding_fields(request))
+                self._last, self._forwarding = caller, _with_forwarding(b"", request)
             added = self._forwarding
         if attempt.fields:
             headers = headers.overridden(attempt.fields)
@@ -67,39 +74,42 @@ class Outbound:
         claims = (x for x, _ in trailers.fields() if forwarded.is_forwarding(x.lower()))
         return trailers.without([*_ONLY_IN_A_HEAD, *self._removed, *ours, *claims])
 
-    def _edited(self, request: Request) -> list[Field]:
-        fields = request.headers.fields()
+    def _edited(self, request: Request) -> bytes:
+        """On the packed fields, since taking them apart would double the cost of a request."""
+        packed = request.headers.packed
         if request.host is None:
-            fields = [(b"Host", self._host or self._own_host), *fields]
-        elif self._host:
-            fields = [(name, self._host if name.lower() == b"host" else v) for name, v in fields]
+            packed = b"\r\nHost: %b%b" % (self._host or self._own_host, packed)
+        elif self._host and (name := _HOST(packed)):
+            rest = packed[_end_of_line(packed, name.end()) :]
+            packed = b"%b %b%b" % (packed[: name.end()], self._host, rest)
         if self._forwards:
-            _add_forwarding(fields, request)
+            packed = _with_forwarding(packed, request)
         elif self._hides_caller and request.forwarded:
-            fields = [field for field in fields if not forwarded.is_forwarding(field[0].lower())]
-        if self._removed or self._set:
-            unwanted = self._removed.union(name.lower() for name, _ in self._set)
-            fields = [*(field for field in fields if field[0].lower() not in unwanted), *self._set]
-        return fields
+            packed = _FORWARDING.sub(b"", packed)
+        if self._unwanted is not None:
+            packed = self._unwanted.sub(b"", packed) + self._packed_set
+        return packed
 
 
-def _forwarding_fields(request: Request) -> list[Field]:
-    clients = [*forwarded.earlier_clients(request), request.peer]
-    values = {
-        b"For": ", ".join(filter(None, clients)),
-        b"Proto": forwarded.scheme_of(request),
-        b"Host": forwarded.host_of(request),
-    }
-    return [(b"X-Forwarded-" + part, encode(value)) for part, value in values.items() if value]
-
-
-def _add_forwarding(fields: list[Field], request: Request) -> None:
+def _with_forwarding(packed: bytes, request: Request) -> bytes:
     """A trusted proxy's list of callers is extended, and its word on the rest stands."""
-    present = {name.lower(): index for index, (name, _) in enumerate(fields)}
-    for name, value in _forwarding_fields(request):
-        index = present.get(name.lower())
-        if index is None:
-            fields.append((name, value))
-        elif name == b"X-Forwarded-For" and request.peer:
-            (name, earlier), peer = fields[index], encode(request.peer)
-            fields[index] = name, earlier + b", " + peer if earlier else peer
+    lower = packed.lower() if request.forwarded else b""
+    if (at := lower.rfind(_FOR)) < 0:
+        if clients := ", ".join(filter(None, [*forwarded.earlier_clients(request), request.peer])):
+            packed += b"\r\nX-Forwarded-For: " + encode(clients)
+    elif request.peer:
+        start = at + len(_FOR)
+        end = _end_of_line(packed, start)
+        earlier = packed[start:end].rstrip(BLANKS)
+        before = packed[:start] + (earlier and earlier + b",")
+        packed = b"%b %b%b" % (before, encode(request.peer), packed[end:])
+    if lower.find(b"\r\nx-forwarded-proto:") < 0:
+        packed += b"\r\nX-Forwarded-Proto: " + encode(forwarded.scheme_of(request))
+    if lower.find(b"\r\nx-forwarded-host:") < 0 and (host := forwarded.host_of(request)):
+        packed += b"\r\nX-Forwarded-Host: " + encode(host)
+    return packed
+
+
+def _end_of_line(packed: bytes, start: int) -> int:
+    end = packed.find(b"\r", start)
+    return end if end >= 0 else len(packed)

@@ -133,7 +133,8 @@ def _read_run(data: bytes, at: int, pieces: list[bytes]) -> int:
         SimpleNamespace(on_body=run.append, on_message_complete=lambda: ended.append(None))
     )
     try:
-        parser.feed_data(_CHUNKS_FOLLOW + data[at:end])
+        parser.feed_data(_CHUNKS_FOLLOW)
+        parser.feed_data(memoryview(data)[at:end])
         parser.feed_data(b"\r\n")
         before = len(ended), len(run)
         parser.feed_data(b"0\r\n\r\n")
@@ -161,7 +162,7 @@ def announcing_chunks(headers: Headers) -> bytes:
 
 
 def chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return b"".join((b"%x\r\n" % len(data), data, b"\r\n")) if data else b""
 
 
 def last_chunk(trailers: Headers) -> bytes:
