@@ -15,27 +15,32 @@ def interim(response: Response) -> bytes:
     return b"HTTP/1.1 %d %b%b\r\n\r\n" % (response.status, response.reason, response.headers.packed)
 
 
-def opening(response: Response, body: bytes, keep_alive: bool, modern: bool) -> bytes:
-    """The head, and as much of the body as is given.
+def opening(
+    response: Response, body: bytes, keep_alive: bool, modern: bool, ends: bool = False
+) -> bytes:
+    """The head, and as much of the body as is given. With `ends`, that is all of it.
 
     A body that the upstream ends by closing goes in chunks, so that no break can pass for its end.
     HTTP/1.0 has neither chunks nor trailers, and there `keep_alive` needs a length.
     """
-    packed = response.headers.packed
+    packed, before, after = response.headers.packed, b"\r\n\r\n", b""
     if response.length is None:
         if modern:
-            packed, body = announcing_chunks(response.headers), chunk(body)
+            packed = announcing_chunks(response.headers)
+            if body:  # framed here, since `chunk` would copy it once more
+                before, after = b"\r\n\r\n%x\r\n" % len(body), b"\r\n"
+            if ends:
+                after += last_chunk(response.trailers)
         else:
             packed = response.headers.without([b"trailer"]).packed
     if not (keep_alive and modern):
         packed += KEEP_ALIVE if keep_alive else CLOSE
     start = b"HTTP/1.1 %d " % response.status
-    return b"".join((start, response.reason, packed, b"\r\n\r\n", body))
+    return b"".join((start, response.reason, packed, before, body, after))
 
 
 def whole(response: Response, keep_alive: bool, modern: bool) -> bytes:
-    data = opening(response, response.body, keep_alive, modern)
-    return data + last_chunk(response.trailers) if response.length is None and modern else data
+    return opening(response, response.body, keep_alive, modern, True)
 
 
 def begin(caller: Channel, response: Response, keep_alive: bool, modern: bool) -> Stream | None:

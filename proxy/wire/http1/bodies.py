@@ -162,7 +162,7 @@ def announcing_chunks(headers: Headers) -> bytes:
 
 
 def chunk(data: bytes) -> bytes:
-    return b"".join((b"%x\r\n" % len(data), data, b"\r\n")) if data else b""
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 
 def last_chunk(trailers: Headers) -> bytes:
