@@ -14,6 +14,7 @@ from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.classify import classify_fault
 from proxy.policy.durations import format_duration
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
+from proxy.policy.owners import gets_credentials
 from proxy.policy.retry import (
     Circumstances,
     Ledger,
@@ -26,7 +27,7 @@ from proxy.policy.retry import (
     passthrough_policy,
 )
 from proxy.policy.routing import Router
-from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream
+from proxy.policy.settings import Policy, Retry, Route, Settings, Upstream, UpstreamFallback
 from proxy.policy.targets import match_path, target_at
 
 Section = tuple[str, list[Row]]
@@ -88,7 +89,14 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
         yield "Retries", [*_verdicts(policy, traits, question, http2), *tightened]
         others = [upstreams[name] for name in policy.fallback_upstreams]
         yield "Waits and load", list(forecast(policy, traits, others))
-    if rows := list(protections(policy, upstream, question.method, question.headers)):
+    rows = list(protections(policy, upstream, question.method, question.headers))
+    if isinstance(fallback := policy.fallback, UpstreamFallback) and not policy.deliver:
+        for name in fallback.names:
+            verb = (
+                "gets" if gets_credentials(fallback, upstream, upstreams[name]) else "does not get"
+            )
+            rows.append(("credentials", f"{name} {verb} the caller's (fallback.send_credentials)"))
+    if rows:
         yield "Protection", rows
 
 

@@ -130,15 +130,19 @@ def build_inject(values: Values, place: Place) -> Inject:
 
 
 def build_fallback(values: Values, place: Place) -> object:
-    timing = {name: values.pop(name) for name in ("after", "when") if name in values}
+    options: Values = {name: values.pop(name) for name in ("after", "when") if name in values}
     kinds = [name for name in ("max_age", "names") if name in values]
     if place.has_mistake:
         raise Unusable
+    if "send_credentials" in values:
+        if "names" not in values:
+            place["send_credentials"].refuse("is for a fallback upstream; add one, or remove this")
+        options["send_credentials"] = values.pop("send_credentials")
     if not values or (kinds and len(values) > 1):
         place.refuse("must be of one kind; write stale, or upstream, or status, headers and body")
     if kinds:
-        return (StaleFallback if "max_age" in values else UpstreamFallback)(**values, **timing)
-    fixed = FixedFallback(**values, **timing)
+        return (StaleFallback if "max_age" in values else UpstreamFallback)(**values, **options)
+    fixed = FixedFallback(**values, **options)
     if fixed.body and fixed.status in (204, 205, 304):
         place["body"].report(f"a {fixed.status} cannot have a body; remove it, or change status")
     return fixed

@@ -9,7 +9,7 @@ from proxy.config import addresses, builders, deliveries, fleet, proxies, tcp
 from proxy.config import http_values as http
 from proxy.config import values as value
 from proxy.config.shapes import Block, Key, ListOf, MapOf, Scalar
-from proxy.config.values import DURATION, POSITIVE_DURATION, SWITCH, TIMEOUT, count, or_off
+from proxy.config.values import AUTO, DURATION, POSITIVE_DURATION, SWITCH, TIMEOUT, count, or_off
 from proxy.policy import settings
 
 
@@ -65,9 +65,7 @@ UPSTREAM = Block(
             _choice_of(settings.Upstream, "protocol"), "auto is HTTP/2 for gRPC, else HTTP/1.1."
         ),
         "host_header": Key(addresses.HOST_HEADER, "auto, preserve, rewrite or a literal name."),
-        "forwarded_headers": Key(
-            value.choice(auto=None, on=True, off=False), "Whether to set X-Forwarded-*."
-        ),
+        "forwarded_headers": Key(AUTO, "Whether to set X-Forwarded-*."),
         "set_headers": Key(http.SENT_HEADERS, "Headers to set on every request."),
         "remove_headers": Key(http.REMOVED_HEADERS, "Headers to remove from every request."),
         "rewrite_urls": Key(SWITCH, "Point Location and Link at the proxy."),
@@ -78,7 +76,7 @@ UPSTREAM = Block(
         "max_connection_age": Key(TIMEOUT, "An older connection is not used again."),
         "health_check": Key(HEALTH_CHECK, "Leave out the addresses that fail a regular GET."),
         "shared": Key(
-            value.choice(auto=None, on=True, off=False),
+            AUTO,
             "Whether a fleet shares its outages and rates. auto is off for this machine.",
         ),
     },
@@ -212,6 +210,7 @@ FALLBACK = Block(
     {
         "stale": Key(POSITIVE_DURATION, "Serve the last good response, up to this old.", "max_age"),
         "upstream": Key(value.NAMES, "Ask these other upstreams or services, in order.", "names"),
+        "send_credentials": Key(AUTO, "Whether those upstreams get the caller's credentials."),
         "status": Key(count(200, 599), "The status of a fixed response."),
         "headers": Key(http.SENT_HEADERS, "The headers of a fixed response."),
         "body": Key(value.BODY, "The body of a fixed response."),

@@ -199,6 +199,7 @@ def parse_signing_key(text: str) -> bytes:
 
 
 SWITCH = choice(on=True, off=False)
+AUTO = choice(auto=None, on=True, off=False)
 DURATION = Scalar(_duration, "5s", format_duration, pattern=_DURATION, bounds=(0, 0))
 POSITIVE_DURATION = replace(DURATION, parse=_positive_duration)
 INTERVAL = replace(DURATION, parse=_interval)

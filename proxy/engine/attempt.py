@@ -62,6 +62,7 @@ class Timing:
 class Attempt:
     retry = 0  # how many retries this makes; a connect that the breaker held makes none
     hedge = False
+    hides_credentials = False  # the caller's
     delay = 0.0  # the backoff before it
     injected = False  # `inject` has made its result, or delayed it
     faked = False  # and has kept it from the upstream, even if it counts as `sent`

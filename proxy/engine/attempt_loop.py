@@ -225,6 +225,8 @@ class AttemptLoop(Judge):
                 attempt.make_retry(self.ledger.retries, hedge, self._delay, self._resuming)
                 self._delay = 0.0
         self.attempts.append(attempt)
+        if route.hides_credentials:
+            attempt.hides_credentials = True
         if request.stamp is not None:
             attempt.add_fields(request.stamp())
         if (breaker := route.gate.breaker) is not None and breaker.machine.watching:

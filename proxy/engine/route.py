@@ -22,6 +22,7 @@ from proxy.policy.budget import Budget
 from proxy.policy.classify import suspect_statuses
 from proxy.policy.hedge import Hedging
 from proxy.policy.outcome import Line
+from proxy.policy.owners import gets_credentials
 from proxy.policy.retry import fallback_policy, passthrough_policy, repeated_reads
 
 S = TypeVar("S")
@@ -36,6 +37,7 @@ class Route:
         "fallback",
         "gate",
         "hedging",
+        "hides_credentials",
         "injects",
         "loop",
         "makes_keys",
@@ -75,6 +77,7 @@ class Route:
         self.suspect = suspect_statuses(policy.retry, policy.failover_conditions)
         self.suspect_calls = policy.retry.grpc_statuses
         self.repeated_reads = repeated_reads(policy.retry)
+        self.hides_credentials = False  # for a fallback at a stranger's upstream
         self.makes_keys = policy.retry.idempotency_key == "generate"
 
         def kept(wanted: S | None, make: Callable[[S], T], *owners: object) -> T | None:
@@ -145,10 +148,17 @@ class Route:
                 upstream = self.upstream.settings
                 scope = repr((self.name, upstream, upstream.set_headers))
                 return Stale(registry.stale, upstream, scope, max_age)
-            case settings.UpstreamFallback(names):
-                policies = {x: fallback_policy(self.policy, upstreams[x].settings) for x in names}
-                routes = (settings.Route(self.name, x, policy=policies[x]) for x in names)
-                return tuple(Route(each, upstreams, registry) for each in routes)
+            case settings.UpstreamFallback() as fallback:
+                own, routes = self.upstream.settings, []
+                for name in fallback.names:
+                    other = upstreams[name].settings
+                    policy = fallback_policy(self.policy, other)
+                    route = Route(
+                        settings.Route(self.name, name, policy=policy), upstreams, registry
+                    )
+                    route.hides_credentials = not gets_credentials(fallback, own, other)
+                    routes.append(route)
+                return tuple(routes)
         return None
 
 

@@ -257,6 +257,7 @@ class StaleFallback(Fallback):
 @dataclass(frozen=True, slots=True)
 class UpstreamFallback(Fallback):
     names: tuple[str, ...]
+    send_credentials: bool | None = None  # None is auto
 
 
 @dataclass(frozen=True, slots=True)
@@ -455,9 +456,8 @@ class Fleet:
 @dataclass(frozen=True, slots=True)
 class Settings:
     upstreams: tuple[Upstream, ...]
-    routes: tuple[
-        Route, ...
-    ]  # names are unique; with a top-level upstream, the last takes the rest
+    # Names are unique. With a top-level upstream, the last takes the rest.
+    routes: tuple[Route, ...]
     listen: Address = Address("127.0.0.1", 8080)
     listen_tls: ListenTls | None = None
     admin: Address | None = Address("127.0.0.1", 9901)

@@ -7,6 +7,7 @@ from proxy.engine.attempt import Attempt
 from proxy.message import forwarded
 from proxy.message.headers import BLANKS, Headers, encode, pack
 from proxy.message.heads import Request
+from proxy.policy.owners import without_credentials
 from proxy.policy.settings import Upstream, Url
 from proxy.policy.targets import target_at
 
@@ -53,8 +54,10 @@ class Outbound:
         target, headers, added = request.target, request.headers, b""
         if self._url is not None:
             target = target_at(self._url, target, request.path)
+        if attempt.hides_credentials:
+            headers = Headers(without_credentials(headers.packed))
         if self._edits or request.forwarded or request.host is None:
-            headers = Headers(self._edited(request))
+            headers = Headers(self._edited(headers.packed, request))
         elif self._forwards:
             if (caller := (request.peer, request.scheme, request.host)) != self._last:
                 self._last, self._forwarding = caller, _with_forwarding(b"", request)
@@ -74,9 +77,8 @@ class Outbound:
         claims = (x for x, _ in trailers.fields() if forwarded.is_forwarding(x.lower()))
         return trailers.without([*_ONLY_IN_A_HEAD, *self._removed, *ours, *claims])
 
-    def _edited(self, request: Request) -> bytes:
+    def _edited(self, packed: bytes, request: Request) -> bytes:
         """On the packed fields, since taking them apart would double the cost of a request."""
-        packed = request.headers.packed
         if request.host is None:
             packed = b"\r\nHost: %b%b" % (self._host or self._own_host, packed)
         elif self._host and (name := _HOST(packed)):

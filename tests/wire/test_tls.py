@@ -138,3 +138,34 @@ async def test_a_tunnel_works_over_tls(upstream, proxy, trusting):
     assert await caller.reader.readexactly(2 << 20) == noise(2 << 20)
     up.peers[0].close()
     assert await caller.rest() == b""
+
+
+CREDENTIALS = {"Authorization": "Bearer a", "cookie": "b=c", "X-Goog-Api-Key": "d"}
+
+
+@pytest.mark.parametrize(
+    ("spare_host", "keys", "sent"),
+    [
+        ("127.0.0.1", {}, False),
+        ("localhost", {}, True),
+        ("127.0.0.1", {"send_credentials": "on"}, True),
+        ("localhost", {"send_credentials": "off"}, False),
+    ],
+)
+async def test_a_fallback_on_another_host_gets_no_credentials_that_were_meant_for_https(
+    upstream, proxy, trusting, spare_host, keys, sent
+):
+    main, spare = await upstream(503, ssl=serving("localhost")), await upstream(503)
+    service = await proxy(
+        trusting(f"https://localhost:{main.port}"),
+        upstreams={
+            "spare": {"url": f"http://{spare_host}:{spare.port}", "set_headers": {"Api-Key": "e"}}
+        },
+        defaults={**NO_HOLDING, "fallback": {"upstream": "spare", "after": 1, **keys}},
+    )
+    await ask(service.port, headers={**CREDENTIALS, "Page-Token": "f"})
+    assert (len(main.requests), len(spare.requests)) == (3, 2)
+    assert all(CREDENTIALS.items() <= set(each.fields) for each in main.requests)
+    for each in spare.requests:
+        assert {("Api-Key", "e"), ("Page-Token", "f")} <= set(each.fields)
+        assert CREDENTIALS.items() & set(each.fields) == (CREDENTIALS.items() if sent else set())
