@@ -5,15 +5,8 @@ import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
-import brotli
-
 from proxy.message.heads import Response
 from proxy.policy.settings import MIB
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 MOST_SEARCHED = MIB  # after decompression
 
@@ -31,6 +24,13 @@ async def text_of(response: Response) -> str | None:
 
 
 def _expand(data: bytes, coding: str) -> bytes | None:
+    import brotli
+
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
     try:
         match coding:
             case "gzip" | "x-gzip" | "deflate":
