@@ -92,10 +92,9 @@ def explain(settings: Settings, question: Question) -> Iterator[Section]:
     rows = list(protections(policy, upstream, question.method, question.headers))
     if isinstance(fallback := policy.fallback, UpstreamFallback) and not policy.deliver:
         for name in fallback.names:
-            verb = (
-                "gets" if gets_credentials(fallback, upstream, upstreams[name]) else "does not get"
-            )
-            rows.append(("credentials", f"{name} {verb} the caller's (fallback.send_credentials)"))
+            gets = gets_credentials(fallback, upstream, upstreams[name])
+            said = f"the caller's {'go' if gets else 'do not go'} to {name}"
+            rows.append(("credentials", f"{said} (fallback.send_credentials)"))
     if rows:
         yield "Protection", rows
 

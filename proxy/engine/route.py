@@ -149,17 +149,22 @@ class Route:
                 scope = repr((self.name, upstream, upstream.set_headers))
                 return Stale(registry.stale, upstream, scope, max_age)
             case settings.UpstreamFallback() as fallback:
-                own, routes = self.upstream.settings, []
-                for name in fallback.names:
-                    other = upstreams[name].settings
-                    policy = fallback_policy(self.policy, other)
-                    route = Route(
-                        settings.Route(self.name, name, policy=policy), upstreams, registry
-                    )
-                    route.hides_credentials = not gets_credentials(fallback, own, other)
-                    routes.append(route)
-                return tuple(routes)
+                names = fallback.names
+                return tuple(self._route_to(each, fallback, upstreams, registry) for each in names)
         return None
+
+    def _route_to(
+        self,
+        name: str,
+        fallback: settings.UpstreamFallback,
+        upstreams: Mapping[str, Upstream],
+        registry: Registry,
+    ) -> "Route":
+        other = upstreams[name].settings
+        policy = fallback_policy(self.policy, other)
+        route = Route(settings.Route(self.name, name, policy=policy), upstreams, registry)
+        route.hides_credentials = not gets_credentials(fallback, self.upstream.settings, other)
+        return route
 
 
 def _with_faults(real: Upstream, inject: settings.Inject | None, registry: Registry) -> Upstream:

@@ -145,6 +145,13 @@ def test_it_covers_whatever_else_happens_to_the_request(rows, keys, asked, label
     assert text in rows(keys, *asked)[label]
 
 
+@pytest.mark.parametrize(("scheme", "said"), [("http", "go to b"), ("https", "do not go to b")])
+def test_it_says_whether_a_fallback_gets_the_callers_credentials(run, scheme, said):
+    policy = f"upstream: {scheme}://a\nupstreams: {{b: 'http://b'}}\n"
+    policy += "defaults: {fallback: {upstream: b}}"
+    assert f"the caller's {said}" in run(policy, "GET", "/").output
+
+
 def test_a_url_gives_the_host_and_no_match_is_a_404(run):
     policy = "upstreams: {a: 'http://a'}\nroutes: [{name: shop, match: {host: h}, upstream: a}]"
     assert "shop" in run(policy, "GET", "http://h:8080").output

@@ -45,6 +45,7 @@ def test_every_mistake_comes_at_once_in_order_with_its_position():
         ("retry: {give_up_headers: {x-id: $request_id}}", "has nginx's variable $request_id"),
         ("rate_limit: {rate: 10/s, per: X Tenant}", "is not a header name"),
         ("fallback: {after: 1}", "must be of one kind"),
+        ("fallback: {stale: 1m, send_credentials: on}", "is for a fallback upstream"),
         ("fallback: {stale: 1m, after: 0}", "out of range"),
         ("retry: {max_retries: yes}", "'yes' is not a whole number"),
         ("retry: {max_retries: -1}", "out of range"),
