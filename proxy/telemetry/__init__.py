@@ -12,21 +12,21 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import cast
-
-from aiohttp import web
+from typing import TYPE_CHECKING, cast
 
 from proxy.engine.record import Observer, Unrouted
 from proxy.engine.registry import Registry
 from proxy.engine.route import Route
 from proxy.engine.upstream import Upstream
 from proxy.policy import settings
-from proxy.telemetry.admin import Admin, admin_for
 from proxy.telemetry.logs import installed_handler
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.request_log import RequestLog
-from proxy.telemetry.state import State, TcpCounts
+from proxy.telemetry.state import ProxyState, TcpCounts
 from proxy.telemetry.traces import tracer_for
+
+if TYPE_CHECKING:
+    from proxy.telemetry.admin import Admin
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ SPANS_PATIENCE = 2.0
 LOG_PATIENCE = 1.0
 
 
-class Telemetry(State):
+class Telemetry(ProxyState):
     def __init__(self, policy: settings.Settings, registry: Registry) -> None:
         self._handler = installed_handler()
         super().__init__(registry, self._handler.sink)
@@ -85,7 +85,9 @@ class Telemetry(State):
         self.reloads["failure"] += 1
         self.reload_error = error
 
-    async def admin_server(self) -> web.Server:
+    async def admin_server(self) -> "Admin":
+        from proxy.telemetry.admin import admin_for  # with aiohttp, which `admin: off` spares
+
         self._admin = await admin_for(self)
         return self._admin
 

@@ -1,11 +1,11 @@
 """Who may see paths. The admin port has no login, and the image opens it to the network."""
 
 import hmac
-from ipaddress import ip_address
 
 from aiohttp import web
 
 from proxy.message.headers import encode
+from proxy.policy.settings import Address
 
 MESH_SOURCE = "127.0.0.6"  # Istio passes on the network's callers from here
 
@@ -23,7 +23,7 @@ def is_local(request: web.BaseRequest) -> bool:
     if not request.remote:
         return isinstance(request.get_extra_info("sockname"), str | bytes)
     peer = request.remote.removeprefix("::ffff:")
-    return peer != MESH_SOURCE and ip_address(peer).is_loopback and _names_this_machine(request)
+    return peer != MESH_SOURCE and Address(peer).is_local and _names_this_machine(request)
 
 
 def _names_this_machine(request: web.BaseRequest) -> bool:
@@ -32,7 +32,5 @@ def _names_this_machine(request: web.BaseRequest) -> bool:
         host = request.url.host or ""
     except ValueError:
         return False
-    try:
-        return (address := ip_address(host)).is_loopback or address.is_unspecified
-    except ValueError:
-        return "." not in host or host.endswith(".localhost")
+    is_one_label = "." not in host and ":" not in host  # which no web page can own
+    return is_one_label or Address(host).is_local

@@ -15,7 +15,7 @@ from aiohttp import web
 
 from proxy.telemetry.access import has_token, is_local
 from proxy.telemetry.history import STEP
-from proxy.telemetry.state import State
+from proxy.telemetry.state import ProxyState
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ LARGEST_DOCUMENT = 16 * 1024  # that a handler reads whole
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-async def admin_for(state: State) -> "Admin":
+async def admin_for(state: ProxyState) -> "Admin":
     runner = web.AppRunner(web.Application(client_max_size=LARGEST_DOCUMENT))
     await runner.setup()
     assert runner.server is not None
@@ -34,14 +34,14 @@ async def admin_for(state: State) -> "Admin":
 
 
 class Admin(web.Server):
-    def __init__(self, state: State, blank: web.Server) -> None:
+    def __init__(self, state: ProxyState, blank: web.Server) -> None:
         """`blank` is an application's server. Its kind of request is what the API needs."""
         factory = blank.request_factory
         super().__init__(self._answer, request_factory=factory, handler_cancellation=True)
         self._state = state
-        self._one_batch_a_turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()  # so that many readers stall traffic no more than one
         self._event_loop = asyncio.get_running_loop()
-        self._stepper = self._event_loop.call_later(STEP, self._step)
+        self._stepper = asyncio.create_task(self._step_for_ever())
 
     def __call__(self) -> web.RequestHandler:
         return _Connection(
@@ -57,10 +57,13 @@ class Admin(web.Server):
         self.pre_shutdown()
         await self.shutdown(timeout=0.1)
 
-    def _step(self) -> None:
-        self._stepper = self._event_loop.call_later(STEP, self._step)
-        self._state.totals.step()
-        self._state.stepped_at = self._event_loop.time()
+    async def _step_for_ever(self) -> None:
+        state, now = self._state, self._event_loop.time
+        state.stepped_at = now()
+        while True:
+            await asyncio.sleep(state.stepped_at + STEP - now())
+            state.stepped_at = now()
+            await state.totals.step()
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/api" or request.path.startswith("/api/"):
@@ -98,7 +101,8 @@ class Admin(web.Server):
             return _text(403, refusal, **{"WWW-Authenticate": "Bearer"})
         charts = None if query.get("history") == "off" else query.getall("chart", [])
         await state.refresh()
-        status = status_text(state, Question(with_paths, query.get("path", ""), charts))
+        async with self._one_at_a_time:
+            status = await status_text(state, Question(with_paths, query.get("path", ""), charts))
         return await self._stream(request, status, "application/json")
 
     async def _stream(
@@ -116,7 +120,7 @@ class Admin(web.Server):
             await response.prepare(request)
             while batch:
                 await response.write(batch)
-                async with self._one_batch_a_turn:
+                async with self._one_at_a_time:
                     batch = _next_batch(parts)
                     await asyncio.sleep(0)  # traffic goes on meanwhile
         return response

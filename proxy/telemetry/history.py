@@ -81,7 +81,8 @@ class History:
         tally = self._tally
         if not tally.durations.lately:
             return self._readings[-1].counts
-        return *tally.outcomes.values(), tally.gave_up, tally.retries.total(), tally.requests
+        outcomes = tally.outcomes.values()
+        return *outcomes, tally.gave_up, tally.retries.total(), sum(outcomes)
 
 
 def _between(earlier: Sequence[int], later: Sequence[int]) -> Mapping[str, int]:

@@ -21,7 +21,7 @@ from proxy.telemetry.throttle import Throttle
 
 STANDARD_ERROR = 2
 REQUESTS = "proxy.requests"  # its level and rate are checked before a record is made
-LAST_WORDS = 0.25
+EXIT_PATIENCE = 0.25  # for the last lines to be written
 MOST_FRAMES = 20
 MOST_CAUSES = 4
 
@@ -81,7 +81,7 @@ def installed_handler() -> Handler:
     handler = Handler(Sink(STANDARD_ERROR))
     logging.getLogger().addHandler(handler)
     logging.getLogger("proxy").setLevel(logging.DEBUG)
-    atexit.register(handler.sink.flush, LAST_WORDS)
+    atexit.register(handler.sink.flush, EXIT_PATIENCE)
     return handler
 
 

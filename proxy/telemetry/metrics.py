@@ -14,9 +14,8 @@ from proxy.engine.upstream import Upstream
 from proxy.engine.upstream.addresses import Addresses
 from proxy.telemetry.addresses import standing_of
 from proxy.telemetry.catalogue import CATALOGUE
-from proxy.telemetry.flights import NO_FLIGHTS
-from proxy.telemetry.route_metrics import OF_A_ROUTE, Live, Sample, each_of, single
-from proxy.telemetry.state import State, own_connections
+from proxy.telemetry.route_metrics import OF_A_ROUTE, Sample, each_of, single
+from proxy.telemetry.state import ProxyState, own_connections
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -47,18 +46,17 @@ class Scrape:
         self.samples[name] += _labelled(each_of(label, values), labels)
 
 
-def render(state: State) -> Iterator[bytes]:
+def render(state: ProxyState) -> Iterator[bytes]:
     scrape = Scrape()
     _process(scrape, state)
     _deliveries(scrape, state)
     _tcp(scrape, state)
     for name, upstream in state.upstreams.items():
         _upstream(scrape, upstream, name, state.loop.time())
-    flights, observers = state.flights(), state.observers
     routes = [
-        Live(route, observers[name], flights.get(name, NO_FLIGHTS))
-        for index, (name, route) in enumerate(state.routes.items())
-        if index < MOST_IDLE_ROUTES or name in flights or observers[name].tally.requests
+        each
+        for index, each in enumerate(state.live_routes(state.flights()))
+        if index < MOST_IDLE_ROUTES or each.flights.total or each.tally.requests
     ]
     for name in CATALOGUE:
         samples: Iterator[Sample] = iter(scrape.samples[name])
@@ -110,7 +108,7 @@ def _addresses(scrape: Scrape, sets: Sequence[Addresses[Any]], upstream: str, no
         scrape.put("retry_pool_connections", idle, **labels, state="idle")
 
 
-def _tcp(scrape: Scrape, state: State) -> None:
+def _tcp(scrape: Scrape, state: ProxyState) -> None:
     for port in state.tcp:
         labels = {"listen": str(port.listen), "upstream": port.upstream.name}
         scrape.put_each("retry_tcp_connections_total", "outcome", port.outcomes, **labels)
@@ -122,7 +120,7 @@ def _tcp(scrape: Scrape, state: State) -> None:
         _addresses(scrape, [each for each in upstreams if each.name == name], name, now)
 
 
-def _deliveries(scrape: Scrape, state: State) -> None:
+def _deliveries(scrape: Scrape, state: ProxyState) -> None:
     for route, backlog in state.backlogs().items():
         scrape.put("retry_deliveries_waiting", backlog.waiting, route=route)
         scrape.put("retry_deliveries_oldest_age_seconds", backlog.oldest_age, route=route)
@@ -138,7 +136,7 @@ def _deliveries(scrape: Scrape, state: State) -> None:
         scrape.put("retry_deliveries_refused_total", state.store.refused)
 
 
-def _process(scrape: Scrape, state: State) -> None:
+def _process(scrape: Scrape, state: ProxyState) -> None:
     quotas = state.registry.quotas
     unrouted = {"400": 0, "404": 0} | {str(status): n for status, n in state.unrouted.items()}
     scrape.put("retry_proxy_info", 1, version=__version__, policy=state.policy_version or "")

@@ -174,7 +174,9 @@ def _ending(record: Record) -> Why:
         return Why("Then it succeeded.", HIDDEN if record.outcome is Outcome.SAVED else "")
     if record.body_not_kept:
         return Why("It succeeded, but its body was not kept for a retry.", STOPS[Stop.BODY].advice)
-    return Why("It was slow, so a hedge was sent, and it succeeded.")
+    if any(each.hedge for each in record.attempts):
+        return Why("It was slow, so a hedge was sent, and it succeeded.")
+    return Why("It succeeded.")
 
 
 def _cause(attempts: Sequence[AttemptRecord], held_by: Line | None) -> str:

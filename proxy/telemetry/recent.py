@@ -3,10 +3,8 @@
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from heapq import nlargest
-from itertools import chain
 from typing import NamedTuple
 
 from proxy.engine.attempt import Attempt
@@ -40,68 +38,84 @@ class Kind(NamedTuple):
     why: Why
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(NamedTuple):
     kind: Kind
     method: str | None
     path: str | None
-    at: float  # when it came, by the event loop's clock
-    seconds: float | None = None
-    status: int = 0
-    attempts: int = 0
-    results: tuple[str, ...] = ()  # of the last of them
-    times: int = 1  # it stands for earlier ones too, with the same kind, method and path
-    first_at: float | None = None  # of those
+    times: int  # it stands for earlier ones too, with the same kind, method and path
+    first_at: float  # when the first of those came, by the event loop's clock
+    at: float  # when it came itself
+    seconds: float | None
+    status: int
+    attempts: int
+    results: tuple[str, ...]  # of the last of them
 
     @property
     def ended_at(self) -> float:
         return self.at + (self.seconds or 0)
 
 
+# An `Entry` is kept as bare tuples of its fields, since some healthy routes give little but 4xx.
+_Name = tuple[str | None, str | None]
+_Latest = tuple[float, float | None, int, int, tuple[str, ...]]
+_Entries = OrderedDict[_Name, tuple[int, float, _Latest]]
+
+
 class Recent:
     """When it is full, a kind that has more than its share makes room."""
 
     def __init__(self) -> None:
-        self._kinds: dict[Kind, OrderedDict[tuple[str | None, str | None], Entry]] = {}
+        self._kinds: dict[Kind, _Entries] = {}
         self._size = 0
 
     def __iter__(self) -> Iterator[Entry]:
         """Within each kind, the newest first."""
-        return chain.from_iterable(reversed(each.values()) for each in self._kinds.values())
+        for kind, entries in self._kinds.items():
+            for (method, path), (times, first_at, latest) in reversed(entries.items()):
+                yield Entry(kind, method, path, times, first_at, *latest)
 
     def add_plain(self, route: str, attempt: Attempt, status: int, seconds: float) -> None:
-        """For a 4xx at the first attempt. Some healthy routes give little else."""
-        (method, path), result = _named(attempt.request), attempt.result
-        kind = _plain_kind(route, result, status)
-        self._keep(Entry(kind, method, path, attempt.started_at, seconds, status, 1, (result,)))
+        """For a 4xx at the first attempt."""
+        assert attempt.response is not None
+        kind, results = _plain(route, status, attempt.response.grpc_status)
+        self._keep(kind, _named(attempt.request), (attempt.started_at, seconds, status, 1, results))
 
     def add(self, record: Record) -> None:
         outcome = GAVE_UP_OUTCOME if record.gave_up else record.outcome
         kind, attempts = Kind(record.route, outcome, why(record)), record.attempts
-        about = record.started_at, record.seconds, record.status, len(attempts), _results(attempts)
-        method, path = _named(record.request)
-        self._keep(Entry(kind, method, path, *about))
+        latest = record.started_at, record.seconds, record.status, len(attempts), _results(attempts)
+        self._keep(kind, _named(record.request), latest)
 
     def add_unrouted(self, refusal: Unrouted, now: float) -> None:
         kind = Kind(None, Outcome.REFUSED, Why(refusal.detail, STOPS[Stop.REFUSED].advice))
         method = refusal.request.method[:LONGEST_METHOD] if refusal.request else None
         path = refusal.path and refusal.path[:LONGEST_PATH]
-        self._keep(Entry(kind, method, path, now, None, refusal.status))
+        self._keep(kind, (method, path), (now, None, refusal.status, 0, ()))
 
-    def _keep(self, entry: Entry) -> None:
-        if (entries := self._kinds.get(entry.kind)) is None:
-            entries = self._kinds[entry.kind] = OrderedDict()
-        if earlier := entries.pop(key := (entry.method, entry.path), None):
-            entry.times, entry.first_at = earlier.times + 1, earlier.first_at or earlier.at
-        entries[key] = entry
-        if earlier is None and self._size < MOST_KEPT:
+    def _keep(self, kind: Kind, name: _Name, latest: _Latest) -> None:
+        if (entries := self._kinds.get(kind)) is None:
+            entries = self._kinds[kind] = OrderedDict()
+        if earlier := entries.pop(name, None):
+            entries[name] = earlier[0] + 1, earlier[1], latest
+            return
+        entries[name] = 1, latest[0], latest
+        if self._size < MOST_KEPT:
             self._size += 1
-        elif earlier is None:
-            is_over = len(entries) > max(1, MOST_KEPT / len(self._kinds))
-            largest = entries if is_over else max(self._kinds.values(), key=len)
-            _, oldest = largest.popitem(last=False)
-            if not largest:
-                del self._kinds[oldest.kind]
+        elif len(entries) > 1 and len(entries) * len(self._kinds) > MOST_KEPT:
+            entries.popitem(last=False)
+        else:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """The largest kind gives way. Where each has one entry, that is the oldest kind."""
+        kinds = self._kinds
+        largest = next(iter(kinds))
+        if len(kinds) <= self._size:
+            sizes = list(map(len, kinds.values()))
+            largest = list(kinds)[sizes.index(max(sizes))]
+        kinds[largest].popitem(last=False)
+        if not kinds[largest]:
+            del kinds[largest]
 
 
 def listing(recent: Recent, overdue: Sequence[Unanswered], path: str, now: float) -> list[Entry]:
@@ -119,9 +133,9 @@ def in_flight(each: Unanswered, now: float) -> Entry:
     attempts, gave_up = attempt_records(each.attempts, chosen=False), each.given_up
     outcome = GAVE_UP_OUTCOME if gave_up else WAITING_OUTCOME
     kind = Kind(each.route, outcome, why_unanswered(attempts, each.held_by, gave_up))
-    about = each.started_at, now - each.started_at, 0, len(attempts), _results(attempts)
+    latest = each.started_at, now - each.started_at, 0, len(attempts), _results(attempts)
     method, path = _named(each.request)
-    return Entry(kind, method, path, *about)
+    return Entry(kind, method, path, 1, each.started_at, *latest)
 
 
 def fair_share(newest_first: Iterable[Entry], most: int) -> list[Entry]:
@@ -134,8 +148,9 @@ def fair_share(newest_first: Iterable[Entry], most: int) -> list[Entry]:
 
 
 @lru_cache(1024)
-def _plain_kind(route: str, result: str, status: int) -> Kind:
-    return Kind(route, Outcome.OK, not_retried(result, status))
+def _plain(route: str, status: int, grpc_status: str | None) -> tuple[Kind, tuple[str]]:
+    result = grpc_status or str(status)
+    return Kind(route, Outcome.OK, not_retried(result, status)), (result,)
 
 
 def _results(attempts: Sequence[AttemptRecord]) -> tuple[str, ...]:

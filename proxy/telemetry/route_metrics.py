@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from math import nan
-from typing import Any, NamedTuple
+from typing import Any
 
 from prometheus_client.utils import floatToGoString
 
@@ -11,25 +11,13 @@ from proxy.engine.record import Repeat
 from proxy.engine.route import Route
 from proxy.policy.outcome import Fault, Stop
 from proxy.telemetry.durations import Histogram
-from proxy.telemetry.flights import Flights
-from proxy.telemetry.observer import RouteObserver
-from proxy.telemetry.state import budget_left, hedge_after, rate_limit, waiting
-from proxy.telemetry.tally import STATUS_CLASSES, Tally
+from proxy.telemetry.state import Live, budget_left, hedge_after, rate_limit, waiting
+from proxy.telemetry.tally import STATUS_CLASSES
 
 Sample = tuple[str, dict[str, str], float]  # what follows the metric's name, labels, and the value
 
 BREAKER_STATES = ("closed", "open", "releasing")
 QUANTILES = {"p50": "0.5", "p99": "0.99", "peak": "1"}
-
-
-class Live(NamedTuple):
-    route: Route
-    observer: RouteObserver
-    flights: Flights
-
-    @property
-    def tally(self) -> Tally:
-        return self.observer.tally
 
 
 def single(value: float | None) -> list[Sample]:

@@ -11,7 +11,7 @@ from proxy.telemetry.lines import JsonLines, Lines
 MOST_QUEUED = 16_384
 BATCH = 1024
 GATHER = 0.02  # waking the thread for each line would cost more than the line does
-CONFESS_EVERY = 10.0
+REPORT_EVERY = 10.0  # how many lines were dropped
 
 
 class Sink:
@@ -20,12 +20,12 @@ class Sink:
         self.dropped = {"rate": 0, "blocked": 0}
         # Not sys.stderr: a thread that is stuck there holds a lock that Python needs to exit.
         self._descriptor = descriptor
-        self._queue: deque[str] = deque()
+        self._queue: list[str] = []  # the thread takes from its front only what it has copied
         self._flushes: deque[threading.Event] = deque()
         self._work = threading.Event()
         self._hurry = threading.Event()
-        self._confessed = dict(self.dropped)
-        self._confess_at = 0.0
+        self._reported = dict(self.dropped)
+        self._report_at = 0.0
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def on_terminal(self) -> bool:
@@ -53,27 +53,28 @@ class Sink:
 
     def _run(self) -> None:
         while True:
-            self._work.wait(None if self.dropped == self._confessed else 1)
+            self._work.wait(None if self.dropped == self._reported else 1)
             self._hurry.wait(GATHER)
             self._work.clear()
             self._hurry.clear()
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             for left in range(len(self._queue), 0, -BATCH):
-                batch = [self._queue.popleft() for _ in range(min(left, BATCH))]
+                batch = self._queue[: min(left, BATCH)]
+                del self._queue[: len(batch)]
                 if not self._send("".join(batch)):
                     self.dropped["blocked"] += len(batch)
-            if flushes or time.monotonic() >= self._confess_at:
-                self._confess()
+            if flushes or time.monotonic() >= self._report_at:
+                self._report_drops()
             for done in flushes:
                 done.set()
 
-    def _confess(self) -> None:
+    def _report_drops(self) -> None:
         for reason, total in dict(self.dropped).items():
-            if count := total - self._confessed[reason]:
+            if count := total - self._reported[reason]:
                 fields = {"count": count, "reason": reason}
                 self._send(self.lines.line("warning", "log lines dropped", fields))
-                self._confessed[reason] = total
-                self._confess_at = time.monotonic() + CONFESS_EVERY
+                self._reported[reason] = total
+                self._report_at = time.monotonic() + REPORT_EVERY
 
     def _send(self, text: str) -> bool:
         data = memoryview(text.encode(errors="replace"))

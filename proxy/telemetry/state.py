@@ -4,9 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Protocol
-
-from aiohttp import web
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from proxy.engine.backlog import Backlog, StoreStatus
 from proxy.engine.fleet import Fleet
@@ -19,11 +17,15 @@ from proxy.engine.upstream.addresses import Addresses
 from proxy.message.quota import Quota
 from proxy.policy.outcome import Line
 from proxy.policy.settings import Address, Deliveries
-from proxy.telemetry.flights import Flights, flights_by_route
+from proxy.telemetry.flights import NO_FLIGHTS, Flights, flights_by_route
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.recent import Recent
 from proxy.telemetry.sink import Sink
+from proxy.telemetry.tally import Tally
 from proxy.telemetry.totals import Totals
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 
 class TcpCounts(Protocol):
@@ -41,7 +43,19 @@ class TcpCounts(Protocol):
     def upstream(self) -> Addresses[Any]: ...
 
 
-class State:
+class Live(NamedTuple):
+    """A route, with what is known of its requests."""
+
+    route: Route
+    observer: RouteObserver
+    flights: Flights
+
+    @property
+    def tally(self) -> Tally:
+        return self.observer.tally
+
+
+class ProxyState:
     ready = False
     deliveries = Deliveries()
     policy_version: str | None = None
@@ -51,7 +65,7 @@ class State:
     keys_work: Callable[[], bool | None] | None = None  # the stores of `deduplicate`
     unanswered: Callable[[], Sequence[Unanswered]] = list
     fleet: Fleet | None = None
-    api: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]] | None = None
+    api: "Callable[[web.BaseRequest], Awaitable[web.StreamResponse]] | None" = None
 
     def __init__(self, registry: Registry, sink: Sink) -> None:
         self.loop = asyncio.get_running_loop()
@@ -97,6 +111,12 @@ class State:
             return self.observers[route].history.peak if route in self.observers else 0
 
         return flights_by_route(self.unanswered(), peak_of, self.loop.time())
+
+    def live_routes(self, flights: Mapping[str, Flights]) -> list[Live]:
+        return [
+            Live(route, self.observers[name], flights.get(name, NO_FLIGHTS))
+            for name, route in self.routes.items()
+        ]
 
     async def refresh(self) -> None:
         if self.ask_store is not None:

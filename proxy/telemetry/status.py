@@ -12,13 +12,22 @@ from proxy.engine.route import Route
 from proxy.engine.upstream.addresses import Addresses
 from proxy.policy.durations import format_rate
 from proxy.telemetry.addresses import standing_of
-from proxy.telemetry.flights import NO_FLIGHTS, Flights
+from proxy.telemetry.flights import Flights
 from proxy.telemetry.history import STEP, STEPS
 from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.recent import Entry, listing
-from proxy.telemetry.state import State, TcpCounts, budget_left, hedge_after, rate_limit, waiting
+from proxy.telemetry.state import (
+    Live,
+    ProxyState,
+    TcpCounts,
+    budget_left,
+    hedge_after,
+    rate_limit,
+    waiting,
+)
 from proxy.telemetry.troubles import troubles
 from proxy.telemetry.troubles.trouble import Trouble
+from proxy.telemetry.turns import in_turns
 
 MOST_CHARTED = 24  # of the proxy's own choice, and as many again that are asked for
 MOST_TROUBLES = 100
@@ -32,23 +41,32 @@ class Question(NamedTuple):
     charts: Sequence[str] | None  # the routes to chart in any case; None for no charts at all
 
 
-def status_text(state: State, question: Question) -> Iterator[bytes]:
-    """JSON, a route at a time."""
-    flights, observers = state.flights(), state.observers
-    charted = set() if question.charts is None else _charted(state, flights, question.charts)
-    routes, head = list(state.routes.values()), _all_but_routes(state, flights, question)
-    yield json.dumps(head).encode().removesuffix(b"}") + b', "routes": ['
-    for index, route in enumerate(routes):
-        observer = observers[route.name]
-        document = _route(route, observer, flights.get(route.name, NO_FLIGHTS))
-        if route.name in charted:
-            document["history"] = observer.history.series()
-        yield b", " * bool(index) + json.dumps(document).encode()
-    yield b"]}\n"
+async def status_text(state: ProxyState, question: Question) -> Iterator[bytes]:
+    """JSON, a route at a time. A reload meanwhile does not change which routes it lists."""
+    flights = state.flights()
+    routes = state.live_routes(flights)
+    charted = set() if question.charts is None else await _charted(routes, question.charts)
+    head = await _all_but_routes(state, flights, question)
+
+    def parts() -> Iterator[bytes]:
+        yield json.dumps(head).encode().removesuffix(b"}") + b', "routes": ['
+        for index, each in enumerate(routes):
+            document = _route(*each)
+            if each.route.name in charted:
+                document["history"] = each.observer.history.series()
+            yield b", " * bool(index) + json.dumps(document).encode()
+        yield b"]}\n"
+
+    return parts()
 
 
-def _all_but_routes(state: State, flights: Mapping[str, Flights], question: Question) -> Document:
-    fleet, now, with_paths = state.fleet, state.loop.time(), question.with_paths
+async def _all_but_routes(
+    state: ProxyState, flights: Mapping[str, Flights], question: Question
+) -> Document:
+    fleet, with_paths = state.fleet, question.with_paths
+    recent = await state.totals.recent()
+    worst = (await troubles(state, flights, with_paths))[:MOST_TROUBLES]
+    since_start, now = await state.totals.since_start(), state.loop.time()
     overdue = [one for each in flights.values() for one in each.overdue]
     all_flights = Flights(
         sum(each.total for each in flights.values()),
@@ -62,12 +80,10 @@ def _all_but_routes(state: State, flights: Mapping[str, Flights], question: Ques
         "time": round(time.time(), 3),
         "uptime": round(time.time() - state.started_at, 1),
         "paths": with_paths,
-        "troubles": [
-            _trouble(x, now) for x in troubles(state, flights, with_paths)[:MOST_TROUBLES]
-        ],
+        "troubles": [_trouble(each, now) for each in worst],
         "totals": {
-            "recent": _as_callers_saw(state.totals.recent(), all_flights),
-            "since_start": _as_callers_saw(state.totals.since_start(), all_flights),
+            "recent": _as_callers_saw(recent, all_flights),
+            "since_start": _as_callers_saw(since_start, all_flights),
             "in_flight": _flights(all_flights),
         },
         "requests": [
@@ -150,20 +166,22 @@ def _rate(route: Route) -> str | None:
     return f"{float(f'{per_second:.2g}'):g}/s, as learnt"
 
 
-def _charted(state: State, flights: Mapping[str, Flights], asked_for: Sequence[str]) -> set[str]:
-    """Those in trouble, and then the busiest. Whoever names its charts gets no busy ones more."""
-
-    def interest(name: str) -> tuple[bool, int]:
-        breaker, counts = state.routes[name].gate.breaker, state.observers[name].history.counts()
-        is_open = breaker is not None and breaker.state != "closed"
-        harmed = counts["failed"] or counts["gave_up"] or flights.get(name, NO_FLIGHTS).overdue
-        return bool(is_open or harmed), counts["requests"]
-
-    chosen = nlargest(MOST_CHARTED, state.routes, interest)
-    kept = [each for each in asked_for if each in state.routes][: 2 * MOST_CHARTED]
-    if len(state.routes) > MOST_CHARTED:
-        chosen = [each for each in chosen if (interest(each)[0] if kept else any(interest(each)))]
+async def _charted(routes: Sequence[Live], asked_for: Sequence[str]) -> set[str]:
+    """Those in trouble, and then the busiest. Whoever names its charts gets no more busy ones."""
+    interest = {each.route.name: _interest(each) async for each in in_turns(routes)}
+    chosen = nlargest(MOST_CHARTED, interest, interest.__getitem__)
+    kept = [each for each in asked_for if each in interest][: 2 * MOST_CHARTED]
+    if len(routes) > MOST_CHARTED:
+        chosen = [each for each in chosen if (interest[each][0] if kept else any(interest[each]))]
     return {*chosen, *kept}
+
+
+def _interest(live: Live) -> tuple[bool, int]:
+    """Whether it is in trouble, and how busy it is."""
+    breaker, counts = live.route.gate.breaker, live.observer.history.counts()
+    is_open = breaker is not None and breaker.state != "closed"
+    harmed = counts["failed"] or counts["gave_up"] or live.flights.overdue
+    return bool(is_open or harmed), counts["requests"]
 
 
 def _trouble(trouble: Trouble, now: float) -> Document:
@@ -188,7 +206,7 @@ def _request(entry: Entry, now: float, with_paths: bool) -> Document:
         "attempts": entry.attempts,
         "results": entry.results,
         "times": entry.times,
-        "first_age": _age(entry.first_at, now),
+        "first_age": _age(entry.first_at, now) if entry.times > 1 else None,
         **entry.kind.why._asdict(),
     }
 

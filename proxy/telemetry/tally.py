@@ -8,7 +8,7 @@ from proxy.telemetry.durations import Durations, Histogram
 
 DELAYS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 STATUS_CLASSES = range(1, 6)
-SPELL_ENDS_AFTER = 60.0  # with no caller failing; the next failure then begins another
+RECOVERED_AFTER = 60.0  # with no caller failing; the next failure then resets `failing_since`
 
 
 class Tally:
@@ -43,7 +43,9 @@ class Tally:
 
     @property
     def outcomes(self) -> dict[Outcome, int]:
-        return self._outcomes | {Outcome.OK: self._outcomes[Outcome.OK] + self.plain}
+        outcomes = self._outcomes.copy()
+        outcomes[Outcome.OK] += self.plain
+        return outcomes
 
     @property
     def sent(self) -> int:
@@ -63,7 +65,7 @@ class Tally:
         self.durations.add(record.seconds)
         if record.outcome is Outcome.FAILED or record.gave_up:
             self.gave_up += record.gave_up
-            if record.ended_at - self.failed_at > SPELL_ENDS_AFTER:
+            if record.ended_at - self.failed_at > RECOVERED_AFTER:
                 self.failing_since = record.started_at
             self.failed_at = record.ended_at
         if record.stop is not None:

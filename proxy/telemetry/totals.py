@@ -2,10 +2,11 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from proxy.telemetry.history import COUNTS, History
 from proxy.telemetry.observer import RouteObserver
+from proxy.telemetry.turns import in_turns
 
 
 class Totals:
@@ -17,20 +18,25 @@ class Totals:
     def include(self, observers: Iterable[RouteObserver]) -> None:
         self._histories |= {each.history: weakref.ref(each) for each in observers}
 
-    def step(self) -> None:
-        for history, observer in list(self._histories.items()):
+    async def step(self) -> None:
+        async for history, observer in in_turns(self._histories.items()):
             history.step()
             if observer() is None and not history.counts()["requests"]:
                 self._of_former_routes.update(history.since_start())
                 del self._histories[history]
 
-    def recent(self) -> dict[str, int]:
-        return _sum(each.counts() for each in self._histories)
+    async def recent(self) -> dict[str, int]:
+        return await self._sum(History.counts, {})
 
-    def since_start(self) -> dict[str, int]:
-        return _sum([self._of_former_routes, *(each.since_start() for each in self._histories)])
+    async def since_start(self) -> dict[str, int]:
+        return await self._sum(History.since_start, self._of_former_routes)
 
-
-def _sum(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    busy = [each for each in parts if each["requests"]]
-    return {key: sum(each[key] for each in busy) for key in COUNTS}
+    async def _sum(
+        self, read: Callable[[History], Mapping[str, int]], start: Mapping[str, int]
+    ) -> dict[str, int]:
+        total = {key: start.get(key, 0) for key in COUNTS}
+        async for history in in_turns(self._histories):
+            if (counts := read(history))["requests"]:
+                for key, count in counts.items():
+                    total[key] += count
+        return total

@@ -1,11 +1,16 @@
 import asyncio
+import itertools
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
 from proxy.engine.backlog import Backlog, StoreStatus
+from proxy.telemetry.status import Question, status_text
 from tests.support.sockets import ask, reply
 
 
@@ -109,3 +114,43 @@ async def test_status_fails_in_one_line_where_there_is_no_proxy(tmp_path):
         result = await status("--admin", admin)
         assert (result.exit_code, result.output.count("\n")) == (1, 1)
         assert cause in result.output
+
+
+async def test_a_long_status_takes_turns_with_traffic_and_outlasts_a_reload_at_any_of_them(
+    upstream, watched, monkeypatch
+):
+    monkeypatch.setattr("proxy.telemetry.turns.AT_ONCE", 1)
+    backend, routes = await upstream(500), [{"match": {"prefix": x}} for x in ("/a", "/b")]
+    for turn in itertools.count(1):
+        seen = await watched(backend, routes=routes)
+        await ask(seen.port, "GET", "/a")
+        names = [*seen.service.telemetry.routes]
+        making = asyncio.create_task(status_text(seen.service.telemetry, Question(True, "", [])))
+        for _ in range(turn):
+            await asyncio.sleep(0)
+        if making.done():
+            break
+        seen.reload(backend)
+        status = json.loads(b"".join(await making))
+        assert [each["name"] for each in status["routes"]] == names
+        assert status["totals"]["since_start"]["failed"] == 1
+    assert turn > 5
+
+
+def test_without_an_admin_port_or_traces_their_libraries_are_not_loaded():
+    program = """
+import asyncio, sys
+import proxy.cli.run
+from proxy.app.service import Service
+from proxy.config import parse_policy
+
+async def main():
+    service = Service(parse_policy(b"{upstream: 'http://127.0.0.1:1', listen: 0, admin: off}"))
+    await service.start()
+    await service.stop(0, 0)
+
+asyncio.run(main())
+print({"aiohttp", "opentelemetry", "prometheus_client", "requests"} & sys.modules.keys())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "set()\n"

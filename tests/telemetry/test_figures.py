@@ -137,7 +137,7 @@ async def test_totals_keep_the_share_of_a_renamed_route(upstream, watched):
     for _ in range(2):
         gc.collect()
         for _ in range(STEPS + 1):
-            seen.service.telemetry.totals.step()
+            await seen.service.telemetry.totals.step()
         slow.go.set()
         await under_way
     totals = (await seen.status())["totals"]

@@ -62,7 +62,7 @@ async def tab(browser):
 
 async def looks(tab, seen):
     """Opens the page, and gives a turn in each width and colour scheme, in which it can be read."""
-    seen.service.telemetry.totals.step()
+    await seen.service.telemetry.totals.step()
     await tab.open(seen.admin)
     for width, scheme in ((DESKTOP, "light"), (PHONE, "dark"), (PHONE, "light"), (DESKTOP, "dark")):
         await tab.look(width, scheme)

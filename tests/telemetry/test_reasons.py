@@ -210,3 +210,22 @@ async def test_a_full_store_is_a_trouble(upstream, watched, tmp_path):
     )
     assert (await ask(seen.port, "POST", body=bytes(2 << 20))).status == 503
     assert "has reached deliveries.max_size" in texts(await seen.status())[0]
+
+
+async def test_a_request_that_inject_only_delayed_is_not_said_to_be_hedged(upstream, watched):
+    seen = await watched(await upstream(), defaults={"inject": {"delay": "1ms"}})
+    await ask(seen.port)
+    [listed] = (await seen.status())["requests"]
+    assert listed["reason"] == "It succeeded. This is a rehearsal, with inject."
+
+
+@pytest.mark.parametrize(("routes", "kept"), [("abcd", "bcd"), ("aabc", "abc"), ("abbc", "abc")])
+async def test_a_new_kind_takes_room_from_the_largest_or_else_the_oldest(
+    upstream, watched, monkeypatch, routes, kept
+):
+    monkeypatch.setattr(recent, "MOST_KEPT", 3)
+    policy = [{"name": each, "match": {"prefix": f"/{each}"}} for each in "abcd"]
+    seen = await watched(await upstream(404), routes=policy)
+    for number, route in enumerate(routes):
+        await ask(seen.port, "GET", f"/{route}/{number}")
+    assert [each.kind.route for each in seen.service.telemetry.recent] == [*kept]

@@ -37,8 +37,8 @@ async def pair(upstream, hosts):
     return start
 
 
-def troubles_of(service):
-    return [each.text for each in troubles(service.telemetry, {}, with_paths=True)]
+async def troubles_of(service):
+    return [each.text for each in await troubles(service.telemetry, {}, with_paths=True)]
 
 
 def live(service):
@@ -146,7 +146,7 @@ async def test_a_names_last_answer_outlives_a_reload(pair, proxy, hosts):
     service.apply(replace(service.settings, upstreams=(changed,)))
     await eventually(lambda: any(each.failing for each in live(service).names.values()))
     assert (await ask(service.port)).status == 200
-    assert "Lookups of the name app fail." in troubles_of(service)
+    assert "Lookups of the name app fail." in await troubles_of(service)
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
@@ -195,7 +195,7 @@ async def test_metrics_status_and_the_log_name_the_address_left_out(pair, proxy,
     labels = f'{{address="{sick}",upstream="default"}}'
     assert f"retry_upstream_left_out{labels} 1.0" in metrics
     assert f"retry_upstream_address_failures_total{labels} {len(one.requests)}.0" in metrics
-    assert f"Upstream default: address {sick} is left out (503)." in troubles_of(service)
+    assert f"Upstream default: address {sick} is left out (503)." in await troubles_of(service)
     said = {each.getMessage(): each.fields for each in caplog.records if hasattr(each, "fields")}
     assert said["upstream address left out"]["address"] == sick
 

@@ -9,10 +9,12 @@ from proxy.policy.breaker.marks import common_path
 from proxy.policy.outcome import Line
 from proxy.telemetry.flights import Flights
 from proxy.telemetry.history import WINDOW
+from proxy.telemetry.observer import RouteObserver
 from proxy.telemetry.reasons import LINES, Why
 from proxy.telemetry.recent import GAVE_UP_OUTCOME, Entry, in_flight
-from proxy.telemetry.state import State, own_connections, waiting
+from proxy.telemetry.state import ProxyState, own_connections, waiting
 from proxy.telemetry.troubles.trouble import Level, Trouble, counted, on_routes
+from proxy.telemetry.turns import in_turns
 
 ONGOING_FOR = 30.0  # since the latest failure
 NOTED_SHARE = 0.05  # of callers who had to be saved
@@ -37,27 +39,15 @@ class Harmed(NamedTuple):
     callers: int
     of: int
     route: str
+    failing_since: float
     entries: Sequence[Entry]
 
 
-def troubles(state: State, flights: Mapping[str, Flights], with_paths: bool) -> Iterator[Trouble]:
-    now = state.loop.time()
-    yield from _overdue(flights, with_paths, now)
-    by_route = defaultdict(list)
-    for entry in state.recent:
-        if now - entry.ended_at < WINDOW and entry.kind.route in state.routes:
-            by_route[entry.kind.route or ""].append(entry)
-    for harm in HARMS:
-        for reason, some in _by_reason(state, harm, by_route):
-            yield _harm(state, harm, reason, some, with_paths)
-    yield from _held(state)
-
-
-def _overdue(flights: Mapping[str, Flights], with_paths: bool, now: float) -> Iterator[Trouble]:
+def overdue(flights: Mapping[str, Flights], with_paths: bool, now: float) -> Iterator[Trouble]:
     by_reason = defaultdict[Why, list[Unanswered]](list)
-    for overdue in filter(None, (each.overdue for each in flights.values())):
-        oldest = min(overdue, key=lambda each: (not each.given_up, each.since))
-        by_reason[in_flight(oldest, now).kind.why] += overdue
+    for late in filter(None, (each.overdue for each in flights.values())):
+        oldest = min(late, key=lambda each: (not each.given_up, each.since))
+        by_reason[in_flight(oldest, now).kind.why] += late
     for reason, some in sorted(by_reason.items(), key=lambda each: -len(each[1])):
         routes = [name for name, _ in Counter(each.route for each in some).most_common()]
         where = _under([each.request.path for each in some]) if with_paths else ""
@@ -69,24 +59,38 @@ def _overdue(flights: Mapping[str, Flights], with_paths: bool, now: float) -> It
         yield Trouble(level, f"{text}.", reason.advice, since, why=reason.reason, routes=routes)
 
 
-def _by_reason(
-    state: State, harm: Harm, by_route: Mapping[str, Sequence[Entry]]
+async def harmed(state: ProxyState, with_paths: bool) -> list[Trouble]:
+    now, observers, by_route = state.loop.time(), state.observers, defaultdict(list)
+    for entry in state.recent:
+        if now - entry.ended_at < WINDOW and entry.kind.route in observers:
+            by_route[entry.kind.route or ""].append(entry)
+    return [
+        _harm(harm, reason, some, with_paths, now)
+        for harm in HARMS
+        for reason, some in await _by_reason(harm, by_route, observers)
+    ]
+
+
+async def _by_reason(
+    harm: Harm, by_route: Mapping[str, Sequence[Entry]], observers: Mapping[str, RouteObserver]
 ) -> list[tuple[Why, list[Harmed]]]:
     """Each route goes under its commonest reason. What harms most callers comes first."""
     groups = defaultdict(list)
-    for route, entries in by_route.items():
-        counts, reasons = state.observers[route].history.counts(), Counter[Why]()
-        entries = [each for each in entries if each.kind.outcome in harm.outcomes]
+    async for route, entries in in_turns(by_route.items()):
+        if not (entries := [each for each in entries if each.kind.outcome in harm.outcomes]):
+            continue
+        counts, reasons = observers[route].history.counts(), Counter[Why]()
         callers, of = sum(counts[each] for each in harm.outcomes), counts["requests"]
-        if not (entries and callers) or (harm.level is Level.NOTE and callers < NOTED_SHARE * of):
+        if not callers or (harm.level is Level.NOTE and callers < NOTED_SHARE * of):
             continue
         for entry in entries:
             reasons[entry.kind.why] += entry.times
-        groups[reasons.most_common(1)[0][0]].append(Harmed(callers, of, route, entries))
+        since = observers[route].tally.failing_since
+        groups[reasons.most_common(1)[0][0]].append(Harmed(callers, of, route, since, entries))
     return sorted(groups.items(), key=lambda group: -sum(each.callers for each in group[1]))
 
 
-def _harm(state: State, harm: Harm, reason: Why, some: list[Harmed], with_paths: bool) -> Trouble:
+def _harm(harm: Harm, reason: Why, some: list[Harmed], with_paths: bool, now: float) -> Trouble:
     routes = [each.route for each in sorted(some, key=lambda each: -each.callers)]
     entries = [entry for each in some for entry in each.entries]
     callers, of = sum(each.callers for each in some), sum(each.of for each in some)
@@ -95,28 +99,31 @@ def _harm(state: State, harm: Harm, reason: Why, some: list[Harmed], with_paths:
     text = f"{callers:,} of {counted(of, 'caller')} {harm.verb} {PERIOD}{where}"
     latest, since = max(each.ended_at for each in entries), None
     if harm.level is Level.FAILING:
-        since = min(state.observers[each].tally.failing_since for each in routes)
-    level = harm.level if state.loop.time() - latest < ONGOING_FOR else harm.afterwards
+        since = min(each.failing_since for each in some)
+    level = harm.level if now - latest < ONGOING_FOR else harm.afterwards
     text, why = f"{on_routes(routes)}, {text}.", mostly + reason.reason
     return Trouble(level, text, reason.advice, since, latest, why, routes=routes)
 
 
-def _held(state: State) -> Iterator[Trouble]:
+async def held(state: ProxyState) -> list[Trouble]:
     lines: dict[Line, Counter[str]] = {each: Counter() for each in Line}
-    for name, route in state.routes_with_callers().items():
+    async for name, route in in_turns(state.routes_with_callers().items()):
         for line, count in waiting(route).items():
             if count:
                 lines[line][name] = count
     for name, upstream in state.upstreams.items():
         if (slots := own_connections(upstream)) and slots.queue:
             lines[Line.CONNECTIONS][name] = len(slots.queue)
-    for line, counts in lines.items():
-        if names := [name for name, _ in counts.most_common()]:
-            routes = [] if line is Line.CONNECTIONS else names
-            where = on_routes(routes) if routes else f"For upstream {', '.join(names)}"
-            who = counted(counts.total(), "caller is", "callers are")
-            text = f"{where}, {who} held by {LINES[line].reason}."
-            yield Trouble(Level.WARNING, text, LINES[line].advice, routes=routes)
+    return [_held_in(line, counts) for line, counts in lines.items() if counts]
+
+
+def _held_in(line: Line, counts: Counter[str]) -> Trouble:
+    names = [name for name, _ in counts.most_common()]
+    routes = [] if line is Line.CONNECTIONS else names
+    where = on_routes(routes) if routes else f"For upstream {', '.join(names)}"
+    who = counted(counts.total(), "caller is", "callers are")
+    text = f"{where}, {who} held by {LINES[line].reason}."
+    return Trouble(Level.WARNING, text, LINES[line].advice, routes=routes)
 
 
 def _under(paths: Sequence[str]) -> str:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from proxy.telemetry.state import State
+from proxy.telemetry.state import ProxyState
 from proxy.telemetry.troubles.trouble import Level, Trouble, on_routes
 
 NEARLY_FULL = 0.9
 
 
-def rehearsals(state: State) -> Iterator[Trouble]:
+def rehearsals(state: ProxyState) -> Iterator[Trouble]:
     """They come first, so that nobody is paged into a search for a fault that is faked."""
     for fault, routes in state.injections().items():
         text = f"{on_routes(routes)}, inject is faking faults: {fault}."
@@ -16,7 +16,7 @@ def rehearsals(state: State) -> Iterator[Trouble]:
         yield Trouble(Level.REHEARSAL, text, advice, routes=routes)
 
 
-def troubles(state: State) -> Iterator[Trouble]:
+def troubles(state: ProxyState) -> Iterator[Trouble]:
     if error := state.reload_error:
         text = "The last reload failed, and the previous policy is still in force."
         advice = "Mend the file. Until then a restart would fail."

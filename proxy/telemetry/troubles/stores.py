@@ -7,7 +7,7 @@ from proxy.engine.backlog import Backlog
 from proxy.policy import stores
 from proxy.policy.durations import format_duration
 from proxy.policy.settings import ENDPOINTS_ROUTE
-from proxy.telemetry.state import State
+from proxy.telemetry.state import ProxyState
 from proxy.telemetry.troubles.trouble import Level, Trouble, counted
 
 DEATHS = {
@@ -19,7 +19,7 @@ DEATHS = {
 MOST_DEATHS_NAMED = 2
 
 
-def troubles(state: State) -> Iterator[Trouble]:
+def troubles(state: ProxyState) -> Iterator[Trouble]:
     if state.keys_work is not None and state.keys_work() is False:
         text = "A store of deduplicate does not answer, so writes with a key get 503."
         yield Trouble(Level.FAILING, text, 'The log\'s line "key store failed" says why.')
@@ -36,7 +36,7 @@ def troubles(state: State) -> Iterator[Trouble]:
         yield from _backlog(state, route, backlog)
 
 
-def _backlog(state: State, route: str, backlog: Backlog) -> Iterator[Trouble]:
+def _backlog(state: ProxyState, route: str, backlog: Backlog) -> Iterator[Trouble]:
     # Some customer's endpoint is always down.
     level = Level.NOTE if route == ENDPOINTS_ROUTE else Level.WARNING
     if backlog.dead:
@@ -68,7 +68,7 @@ def _deaths(backlog: Backlog) -> str | None:
     return f"They were given up on as {', or '.join(causes)}." if backlog.deaths else None
 
 
-def _command(state: State, *words: str) -> str:
+def _command(state: ProxyState, *words: str) -> str:
     """A database's URL holds a password, so there the command must find it in the policy."""
     store = state.deliveries.store
     where = [f"--store={store}"] if store and not stores.is_url(store) else []

@@ -1,25 +1,25 @@
 """Which address or prefix is failing, and since when."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from proxy.engine.upstream.addresses import Addresses
 from proxy.telemetry.addresses import Standing, standing_of
-from proxy.telemetry.state import State
+from proxy.telemetry.state import ProxyState
 from proxy.telemetry.troubles.trouble import Level, Trouble, listed, on_routes
+from proxy.telemetry.turns import in_turns
 
 SICK = "Look at that replica. It comes back by itself once it works."
 
 
-def troubles(state: State, with_paths: bool) -> Iterator[Trouble]:
+def troubles(state: ProxyState) -> Iterator[Trouble]:
     for upstream in (*state.upstreams.values(), *state.tcp_upstreams()):
         yield from _addresses(upstream, state.loop.time())
         if names := [url.address.host for url, x in upstream.names.items() if x.failing]:
             text = f"Lookups of {listed('the name', 'the names', names)} fail."
             advice = "Check the name and DNS. Any earlier answer stays in use."
             yield Trouble(Level.WARNING, text, advice)
-    yield from _open_breakers(state, with_paths)
 
 
 def _addresses(upstream: Addresses[Any], now: float) -> Iterator[Trouble]:
@@ -45,20 +45,23 @@ def _state(standing: Standing) -> str:
     return f"{state} ({standing.cause})"
 
 
-def _open_breakers(state: State, with_paths: bool) -> Iterator[Trouble]:
+async def open_breakers(state: ProxyState, with_paths: bool) -> list[Trouble]:
     """A breaker that is open only for a closed port has its address's trouble."""
     found = defaultdict[str, dict[str, float]](dict)  # by prefix, and then by route
-    for name, route in state.routes_with_callers().items():
+    async for name, route in in_turns(state.routes_with_callers().items()):
         if (breaker := route.gate.breaker) is None or not breaker.machine.streaks.open_now:
             continue
         for streak in breaker.machine.streaks.table.values():
             if streak.opening is not None:
                 began = found[_requests(streak.opening.prefix, with_paths)]
                 began[name] = min(streak.began, began.get(name, streak.began))
-    for requests, began in found.items():
-        text = f"{on_routes([*began])}, {requests} keep failing, so the breaker is open."
-        advice = "Mend the upstream. Callers are held for breaker.max_wait, and then fail at once."
-        yield Trouble(Level.FAILING, text, advice, min(began.values()), routes=[*began])
+    return [_open_breaker(requests, began) for requests, began in found.items()]
+
+
+def _open_breaker(requests: str, began: Mapping[str, float]) -> Trouble:
+    text = f"{on_routes([*began])}, {requests} keep failing, so the breaker is open."
+    advice = "Mend the upstream. Callers are held for breaker.max_wait, and then fail at once."
+    return Trouble(Level.FAILING, text, advice, min(began.values()), routes=[*began])
 
 
 def _requests(prefix: str, with_paths: bool) -> str:
