@@ -8,6 +8,7 @@ from proxy.policy.durations import FOREVER
 TICK = 0.001  # uvloop's clock and timers move in these steps
 # Timers are coarse, so a turn that was missed by this much is made up for.
 SLACK = 0.02
+ROUNDING = 1e-9  # ten gaps of 0.1 s must make a whole second
 
 # A cut is small, since the rate that drew a 429 is seldom far over the limit. The first one may be
 # deeper, but a burst of refusals must not throttle a route.
@@ -35,7 +36,7 @@ class Rate:
         return False
 
     def has_turn(self, now: float) -> bool:
-        return now >= self.next_turn - 1e-9
+        return now >= self.next_turn - ROUNDING
 
     def take(self, now: float) -> bool:
         if not self.has_turn(now):
@@ -79,7 +80,7 @@ class AdaptiveRate(Rate):
         return self._evidence > 0 or self.per_second != self._most
 
     def take(self, now: float) -> bool:
-        taken = super().take(now)
+        taken = super().take(now) if self.per_second else self.has_turn(now)
         if taken:
             self._sent.append(now)
         return taken

@@ -6,7 +6,7 @@ from collections import deque
 from proxy.policy.bookings import BATCH, COUNTS_FOR, HORIZON, Booking, Grant, Totals, is_new_rate
 from proxy.policy.durations import FOREVER
 from proxy.policy.leader import Leader
-from proxy.policy.rate import AdaptiveRate, Rate
+from proxy.policy.rate import ROUNDING, AdaptiveRate, Rate
 
 LAPSES = 0.15  # a turn that is this late is lost, or late turns would add up to a burst
 SHARE_OVER = 5.0  # the seconds over which a proxy's share of the traffic is averaged
@@ -44,7 +44,7 @@ class SharedRate(Rate):
 
     def has_turn(self, now: float) -> bool:
         self._review(now)
-        return bool(self._turns or not self.per_second) and super().has_turn(now)
+        return bool(self._turns or not self.per_second) and now >= self.next_turn - ROUNDING
 
     def lacks_turns(self, now: float) -> bool:
         """Whether only a booking stands between a caller and its turn."""

@@ -40,7 +40,7 @@ class SharedPacer(Pacer):
 
     def try_take(self) -> bool:
         self._follow_fleet()
-        taken = super().try_take()
+        taken = not self.queue and self.rate.take(self._loop.time())
         if taken and self._shared.is_running_low:
             self._book()
         return taken

@@ -218,7 +218,8 @@ class Connections(ABC):
         """The latest that worked, or else the one whose failure is longest ago."""
         now, earlier, last_resort = attempt.started_at, attempt.earlier, None
         # One that could not dial takes an old connection, as in `send_on_any`.
-        choosy = attempt.cautious and not any(self._could_not_dial(each) for each in earlier)
+        choosy = attempt.cautious and not any(map(self._could_not_dial, earlier))
+        used = [each.link for each in earlier] if earlier else ()
         for link in islice(reversed(self.idle), LOOK_AT):
             if not _alive(link, now) or (choosy and now >= link.fresh_until):
                 continue
@@ -226,9 +227,11 @@ class Connections(ABC):
             if earlier and link.doubted:
                 continue
             if link.failed_use != link.uses:
+                if link not in used:
+                    return link
                 if not any(each.link is link and each.blames_replica for each in earlier):
                     return link
-            elif not any(each.link is link for each in earlier):
+            elif link not in used:
                 last_resort = link
         return last_resort
 
