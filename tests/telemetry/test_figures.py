@@ -71,12 +71,12 @@ async def test_a_patient_callers_request_is_overdue_only_after_a_while(
 async def test_an_answer_that_comes_after_its_caller_has_gone_is_not_ok(upstream, watched, late):
     seen = await watched(await upstream(slow := Held()))
     assert await with_urllib(seen.port, ["/slow"]) == [None]
-    await seen.until(lambda each: recent(each)["gave_up"])
-    await asyncio.sleep(0.2)
+    gone_by = (await seen.until(lambda each: recent(each)["gave_up"]))["requests"][0]["age"]
+    await seen.until(lambda each: each["requests"][0]["age"] > gone_by + 0.01)
     slow.go.set()
     status = await seen.until(lambda each: each["routes"][0]["requests"])
     assert await seen.by("retry_requests_total", "outcome") == {"caller_left": 1}
-    assert status["requests"][0]["seconds"] < status["requests"][0]["age"] - 0.1
+    assert status["requests"][0]["seconds"] <= gone_by
 
 
 async def test_nor_is_a_keyed_writes_though_it_runs_to_its_end(upstream, watched, late, tmp_path):
