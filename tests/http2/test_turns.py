@@ -6,8 +6,9 @@ import pytest
 
 from proxy.message.quota import Quotas
 from proxy.policy.settings import Limits
-from proxy.wire.http2.connection import NEW_STREAMS_A_TURN, Connection
+from proxy.wire.http2.connection import Connection
 from proxy.wire.http2.streams import Stream
+from proxy.wire.http2.turns import AT_LEAST, NEW_STREAMS
 from tests.support import frames as f
 
 
@@ -29,10 +30,10 @@ class Counting(Connection):
     def resume_reading(self): ...
 
 
-@pytest.mark.parametrize("count", [1, 8])
-async def test_connections_share_the_new_streams_of_a_turn(count):
+@pytest.mark.parametrize(("count", "streams"), [(1, 500), (20, 50)])
+async def test_connections_share_the_new_streams_of_a_turn(count, streams):
     head, quotas = f.block(f.POST), Quotas(Limits())
-    calls = [f.head_of(head, n, end=False) + f.data(b"x", n) for n in range(1, 1000, 2)]
+    calls = [f.head_of(head, n, end=False) + f.data(b"x", n) for n in range(1, 2 * streams, 2)]
     connections = [Counting(quotas) for _ in range(count)]
 
     def opened():
@@ -40,9 +41,8 @@ async def test_connections_share_the_new_streams_of_a_turn(count):
 
     for each in connections:
         each.data_received(f.PREFACE + f.settings() + b"".join(calls))
-    before = opened()
-    await asyncio.sleep(0)
-    assert 0 < opened() - before <= NEW_STREAMS_A_TURN
-    for _ in calls:
+    before = 0
+    while before < count * streams:
+        assert 0 < opened() - before <= NEW_STREAMS + count * AT_LEAST
+        before = opened()
         await asyncio.sleep(0)
-    assert opened() == count * len(calls)

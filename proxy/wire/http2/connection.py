@@ -4,7 +4,6 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from functools import lru_cache
 from typing import Protocol
 
 from proxy.message.body import PIECE_OVERHEAD
@@ -13,18 +12,9 @@ from proxy.message.quota import LEAST_READ, Charge, Quotas
 from proxy.wire.http2.frames import FRAME_SIZE, Code, Violation
 from proxy.wire.http2.session import Session
 from proxy.wire.http2.streams import Stream
+from proxy.wire.http2.turns import turn_of
 from proxy.wire.net.channel import Channel
 from proxy.wire.outbox import outbox_of
-
-# The new streams that one turn of the event loop takes on. Connections that have more waiting share
-# this number, so that a burst on many of them cannot hold up everyone else.
-NEW_STREAMS_A_TURN = 128
-
-
-@lru_cache(1)
-def _all_behind(loop: asyncio.AbstractEventLoop) -> set["Connection"]:
-    """The connections that have left frames for a later turn."""
-    return set()
 
 
 class Connection(Channel):
@@ -40,7 +30,7 @@ class Connection(Channel):
         self.mute = False  # its sending side is shut, so the transport would raise on a write
         self.waiting: OrderedDict[Stream, None] = OrderedDict()  # for its window or its socket
         self._flush_due = self._behind = False
-        self._all_behind = _all_behind(self.loop)
+        self._turn = turn_of(self.loop)
         self._charge = Charge(quotas.memory)
 
     def violated(self, violation: Violation) -> None:
@@ -50,20 +40,21 @@ class Connection(Channel):
         self.data_received(self.memory.scratch[:nbytes])  # the session copies it
 
     def data_received(self, data: bytes | memoryview) -> None:
-        self._all_behind.discard(self)
         if self.deaf:
             return
-        may_open = NEW_STREAMS_A_TURN // (len(self._all_behind) + 1) or 1
         session, self.heard_at = self.session, self.loop.time()
+        before = len(session.streams)
         try:
-            behind = session.receive(data, self.heard_at, may_open)
+            behind = session.receive(data, self.heard_at, self._turn.share())
+            if (opened := len(session.streams) - before) > 0:
+                self._turn.count(opened)
             self._advance_streams()
         except Violation as violation:
             self.deaf, behind, session.unread = True, False, b""
             self.violated(violation)
         self._charge.resize(len(session.unread) + session.unfinished_head)
         if behind:
-            self._all_behind.add(self)
+            self._turn.behind += 1
             self.pause_reading()
             self.outbox.step(self._catch_up)
         elif self._behind:
@@ -106,6 +97,7 @@ class Connection(Channel):
             self.write_pieces(pieces)
 
     def _catch_up(self) -> None:
+        self._turn.behind -= 1
         if self._behind:
             self.data_received(b"")
 
