@@ -115,6 +115,16 @@ def test_it_goes_from_closed_through_failing_and_open_and_back():
     assert list(stage.machine.streaks.news) == [("/items", True), ("/items", False)]
 
 
+def test_failures_among_earlier_successes_do_not_lengthen_the_run_of_a_later_one():
+    stage = Stage()
+    earlier = [stage.arrive() for _ in range(40)]
+    stage.until(0.01)
+    stage.round(1, Ending.FAILED)
+    for number, visit in enumerate(earlier):
+        stage.end(visit, Ending.ANSWERED if number % 4 else Ending.FAILED)
+    assert stage.state() is State.CLOSED
+
+
 def test_a_lone_callers_retries_fall_on_a_cubic_curve_within_three_quarters_of_the_total():
     assert [stretched(n, 5, 0.5, 10, FOREVER) for n in range(1, 6)] == approx(
         [0, 0.64, 2.16, 5.12, 10]

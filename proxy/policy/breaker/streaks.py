@@ -133,7 +133,8 @@ class Streaks:
             streak.failed_at = max(streak.failed_at, sent)
             if visit.last_failed < streak.began or not streak.requests:
                 streak.requests += 1
-                streak.length += failed.ending is not Ending.DECLINED
+                # A success sent before it began would not end it, so such a failure is no proof.
+                streak.length += sent >= streak.began and failed.ending is not Ending.DECLINED
                 streak.failures, streak.profile = [*streak.failures[1 - SAMPLES :], failed], None
         visit.last_failed = sent
         long = [each for each in streaks if each.length >= self._failures and not each.opening]
