@@ -99,6 +99,21 @@ async def test_a_held_client_that_leaves_frees_its_place_and_sends_nothing(plain
     assert (await with_data(server))[1] == b"c"
 
 
+async def test_a_held_client_that_leaves_behind_unread_data_sends_nothing(
+    plain, relay, client, monkeypatch
+):
+    monkeypatch.setattr("proxy.wire.tcp.side.MOST_EARLY", 1)
+    service = await relay((server := plain()).url)
+    leaver = await client(service.front, b"a")
+    await eventually(lambda: service.counts.waiting and service.registry.quotas.memory.used)
+    leaver.send(b"more")
+    leaver.close()
+    await server.start()
+    await eventually(lambda: any(service.counts.outcomes.values()))
+    assert service.counts.outcomes["caller_left"] == 1
+    assert not any([await each.rest() for each in server.peers])
+
+
 @pytest.mark.parametrize("url", ["{}", "redis://nowhere", "postgresql://nowhere"])
 async def test_after_max_wait_a_client_with_no_server_is_reset(plain, relay, client, url):
     service = await relay(url.format(plain().url), "50ms")

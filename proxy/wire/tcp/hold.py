@@ -7,6 +7,7 @@ from proxy.message.quota import Quota
 from proxy.policy.settings import Address, TcpService
 from proxy.wire.net.channel import reset
 from proxy.wire.net.dialling import DialError
+from proxy.wire.net.unread import has_news
 from proxy.wire.tcp.readiness import is_cancel_request
 from proxy.wire.tcp.side import Side
 from proxy.wire.tcp.upstream import Connected, TcpUpstream
@@ -60,11 +61,16 @@ class Hold:
 
     @property
     def _has_left(self) -> bool:
-        """A half-close looks the same, but a client that gave up may send its write again.
+        """A held client that has closed may send its write again, so this copy must be dropped.
 
-        One that never had to wait is passed on with all that it sent.
+        A half-close looks the same. So a client that was never held is passed on in any case.
         """
-        return self._met_fault and self._client.ended.done()
+        if not self._met_fault:
+            return False
+        transport = self._client.transport
+        if self._client.ended.done() or transport.is_closing():
+            return True
+        return has_news(transport, only_a_close=True)  # behind more than we were willing to read
 
     async def _connect(self) -> Connected | None:
         own = self._client.transport.get_extra_info("sockname")
