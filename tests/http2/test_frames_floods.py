@@ -40,7 +40,7 @@ def time_earns_nothing(monkeypatch):
 @pytest.fixture
 def small_allowance(monkeypatch):
     """So a flood fits one read. A close with some of it unread could destroy the GOAWAY."""
-    monkeypatch.setattr(floods, "MOST", 200)
+    monkeypatch.setattr(floods, "FULL", 200)
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["caller", "upstream"])

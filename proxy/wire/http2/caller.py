@@ -5,7 +5,7 @@ import asyncio
 from proxy.engine.record import Unrouted
 from proxy.policy.durations import FOREVER
 from proxy.wire.http2.frames import MOST, Code, Violation
-from proxy.wire.http2.serving import Caller, Served
+from proxy.wire.http2.serving import Served, ServingConnection
 from proxy.wire.http2.streams import Stream
 from proxy.wire.net.channel import FLUSH_LIMIT, close_when_flushed, reset, shut_sending
 from proxy.wire.port import KEEP_ALIVE, LAST_CALL, LINGER, Port
@@ -14,7 +14,7 @@ from proxy.wire.port import KEEP_ALIVE, LAST_CALL, LINGER, Port
 MOST_UNSENT = 4 * 1024 * 1024
 
 
-class CallerConnection(Caller):
+class CallerConnection(ServingConnection):
     def __init__(self, port: Port, scheme: str, peer: str | None) -> None:
         super().__init__(port.quotas, self._accept)
         self.port, self.scheme, self.peer = port, scheme, peer
@@ -31,7 +31,7 @@ class CallerConnection(Caller):
         self.data_received(data)
 
     def eof_received(self) -> None:
-        """It could grant no more window, so it has left."""
+        """A caller that cannot send could grant no more window, so it counts as gone."""
         self._abandon()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -17,11 +17,11 @@ from proxy.wire.links import LinkRewriter
 from proxy.wire.outbound import Outbound
 
 MOST_INTERIM = 16
-UNHEARD_FOR = 1.0  # seconds, beside which a new handshake is little
+UNHEARD_FOR = 1.0  # seconds. After so long a wait, a new handshake adds little.
 
 
-class Upstream(Connection):
-    """A connection, as far as its streams go."""
+class SendingConnection(Connection):
+    """What a stream needs of its `UpstreamConnection`."""
 
     outbound: Outbound
     links: LinkRewriter | None
@@ -31,7 +31,7 @@ class Upstream(Connection):
         raise NotImplementedError
 
     def stream_ended(self, failed: bool | None) -> None:
-        """None says nothing of the upstream."""
+        """`failed` is None if the end says nothing about the upstream's health."""
         raise NotImplementedError
 
 
@@ -41,7 +41,7 @@ class Sending:
         *("attempt", "opened_at", "stream"),
     )
 
-    def __init__(self, upstream: Upstream, attempt: Attempt, now: float) -> None:
+    def __init__(self, upstream: SendingConnection, attempt: Attempt, now: float) -> None:
         session = upstream.session
         session.last_stream = number = (session.last_stream + 1) | 1
         self.stream = Transfer(upstream, number, now, self)
@@ -71,7 +71,9 @@ class Sending:
             self._upload = self._upstream.loop.create_task(self._send_body(body))
 
     def cancel(self) -> None:
-        """A connection that has died unnoticed looks just like this, so it takes no more."""
+        """If nothing at all has come since the stream opened, the connection may have died
+        unnoticed, so it gets no more streams.
+        """
         upstream, fault = self._upstream, self.attempt.fault
         if upstream.heard_at <= self.opened_at < upstream.loop.time() - UNHEARD_FOR:
             upstream.retire()

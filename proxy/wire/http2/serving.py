@@ -28,14 +28,15 @@ from proxy.wire.port import CONTINUE_AFTER, NO_ROOM, TOO_MANY, Port
 
 log = logging.getLogger(__name__)
 
-# A first window cannot be taken back, so enough stalled uploads would pass any limit.
+# A stream's first window cannot be taken back, so enough stalled uploads would pass any limit.
+# New uploads are refused once the memory in use is this many times the limit.
 OVERDRAWN = 2
 NO_WINDOW = 503, "limits.buffer_memory has no room for another upload."
 TRANSFER_CODED = 502, "The upstream's response has a transfer coding, which HTTP/2 cannot carry."
 
 
-class Caller(Connection):
-    """A connection, as far as its streams go."""
+class ServingConnection(Connection):
+    """What a stream needs of its `CallerConnection`."""
 
     port: Port
     scheme: str
@@ -50,7 +51,7 @@ class Served:
         "_charge",
     )
 
-    def __init__(self, caller: Caller, number: int) -> None:
+    def __init__(self, caller: ServingConnection, number: int) -> None:
         self.stream = Transfer(caller, number, caller.heard_at, self)
         self.half_closed, self.closed_at = False, 0.0  # only once it has left
         self.logins: dict[str, Login] = {}  # its own, as one connection may carry many users
@@ -106,7 +107,7 @@ class Served:
         return asyncio.timeout(self._idle)
 
     def abandon(self, code: Code = Code.CANCEL, stop: Stop = Stop.CALLER_LEFT) -> None:
-        """A task must first unwind."""
+        """Resets the stream. What it holds is freed once its task, if any, has unwound."""
         self.stream.close(code)
         self._caller.flush_soon()
         task, again, self.half_closed = self._task, self.half_closed, True
@@ -220,7 +221,7 @@ class Served:
         self._caller.flush_soon()
         data, response.body = response.body, b""
         response.relayed = len(data)
-        held = Charge(self._caller.memory, len(data))  # a stream counts what it hands out
+        held = Charge(self._caller.memory, len(data))  # later pieces are counted by their source
         try:
             await self.stream.write(data)
         finally:

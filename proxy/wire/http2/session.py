@@ -29,8 +29,9 @@ from proxy.wire.http2.frames import (
 from proxy.wire.http2.streams import UPSTREAMS_WINDOW, Output, Stream
 
 MOST_STREAMS = 4096  # from one caller's connection
-# Frames in one turn of the event loop. A head counts for more, the larger it is once expanded.
-TURN, HEAD_BYTES_A_FRAME = 1024, 256
+# The frames that one connection may have read in a turn of the event loop. A head counts as more
+# than one, by its size once it is expanded.
+WORK_A_TURN, HEAD_BYTES_A_FRAME = 1024, 256
 # A head comes in full frames, or nearly so. Many more of them than it needs are a flood.
 SPARE_CONTINUATIONS = 64
 
@@ -72,7 +73,8 @@ class Session(Output):
         It stops before the head that would open more than `may_open` streams.
         """
         data = self.unread + new  # a copy, so `new` may be overwritten afterwards
-        at, size, self._now, work = 0, len(data), now, TURN
+        self._now = now
+        at, size, work = 0, len(data), WORK_A_TURN
         if self._expected:
             at = self._read_preface(data)
         view, streams, usual = memoryview(data), self.streams, self._takes_any_frame()
@@ -100,7 +102,7 @@ class Session(Output):
                     work -= self._read_other(kind, flags, number, data[start:end])
                     usual = self._takes_any_frame()
             except Malformed as error:
-                work -= TURN // 16
+                work -= WORK_A_TURN // 16
                 self._spend(COSTLY, "malformed messages")
                 self._fail_stream(number, error)
                 usual = self._takes_any_frame()
@@ -279,7 +281,7 @@ class Session(Output):
 
     def _read_window(self, number: int, more: int) -> None:
         self._spend(CHEAP, "WINDOW_UPDATE frames")
-        stream = self.streams.get(number) or self._closed(number) if number else None
+        stream = (self.streams.get(number) or self._closed(number)) if number else None
         kind = Malformed if number else Violation
         if not more:
             raise kind("a window grows by nothing")

@@ -22,8 +22,8 @@ class Output:
         self.pending: list[bytes | memoryview] = []  # for whoever has the socket
         self.streams: dict[int, Stream] = {}  # until both sides have ended, or one resets
         self.window = self.first_window = frames.DEFAULT_WINDOW  # as the peer has granted
-        self.useful_frames = 0
-        self.before_block = NO_TABLE
+        self.useful_frames = 0  # those that earn the peer an `Allowance`
+        self.before_block = NO_TABLE  # goes in front of the first head only
 
 
 class Stream:
@@ -42,7 +42,8 @@ class Stream:
         self.left: int | None = None  # of its Content-Length
         self.has_head = self.ended = self.sent_end = False  # the first two are the peer's
         self.error: int | Malformed | None = None  # a reset's code, or the peer's fault
-        self._unread = self._promised = 0
+        self._unread = 0  # bytes that have come, and that its reader has not taken
+        self._promised = 0  # the growth of its window, which counts in `Memory.promised`
         self._refilled_at = now
         output.streams[number] = self
 
@@ -102,11 +103,8 @@ class Stream:
     def passed_on(self, size: int, now: float) -> bool:
         """So much has left the buffer. Gives whether the peer is told that it may send more."""
         self._unread -= size
-        ahead, memory, first = (
-            self.window + self._unread,
-            self.output.memory,
-            self.output.own_window,
-        )
+        memory, first = self.output.memory, self.output.own_window
+        ahead = self.window + self._unread  # the most that the peer can be ahead of the reader
         if self.ended or self.error is not None or 2 * ahead > first + self._promised:
             return False
         memory.promised -= self._promised
@@ -133,7 +131,7 @@ class Stream:
         output = self.output
         block, output.before_block = output.before_block + encode(packed), b""
         output.pending.append(frames.head_frames(self.number, block, END_STREAM if end else 0))
-        output.useful_frames += self.error is None  # or a refusal would pay for the next
+        output.useful_frames += self.error is None  # or refusals would refill the allowance
         if end:
             self._end_sending()
 

@@ -9,7 +9,7 @@ from proxy.message.quota import Quotas
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.wire.http2.frames import MOST, Violation, settings_frame
-from proxy.wire.http2.sending import Sending, Upstream
+from proxy.wire.http2.sending import Sending, SendingConnection
 from proxy.wire.links import LinkRewriter
 from proxy.wire.net.channel import close_when_flushed
 from proxy.wire.net.tls import is_certificate_error
@@ -17,26 +17,26 @@ from proxy.wire.net.unread import SURELY_OPEN, has_news, last_words
 from proxy.wire.outbound import Outbound
 
 # It is closed after so many failures in a row. Fewer come by chance all the time on a busy one.
-FAILING = 3
-LOOKS = 4  # within a limit on silence, so that there is time to ask and to hear back
+MOST_FAILURES = 3
+SILENCE_CHECKS = 4  # within a limit on silence, so that there is time to ask and to hear back
 
 
-class UpstreamConnection(Link, Upstream):
+class UpstreamConnection(Link, SendingConnection):
     def __init__(
         self, pool: Connections, quotas: Quotas, outbound: Outbound, links: LinkRewriter | None
     ) -> None:
         Link.__init__(self, pool)
-        Upstream.__init__(self, quotas, None)
+        SendingConnection.__init__(self, quotas, None)
         self.outbound, self.links, self.sending = outbound, links, set()
         self.failures = 0  # in a row
         # It has no stream until the upstream has spoken, so a close before that harms no request.
         self.ready: asyncio.Future[Fault | None] = self.loop.create_future()
         self._lag = lag_of(self.loop)
         self._worked = self._lost = False
-        self._checked_at = self.idle_since = self.heard_at
+        self._polled_at = self.idle_since = self.heard_at
         self._timer: Timer | None = None
-        self._look_every = FOREVER
-        self._asked = False  # and it has said nothing since
+        self._check_every = FOREVER
+        self._asked = False  # for a sign of life, and none has come yet
         self._may_ping = True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -49,8 +49,8 @@ class UpstreamConnection(Link, Upstream):
         session = self.session
         if len(session.streams) >= (session.most_streams or 0) or self._is_spent(now):
             return False
-        if now - self._checked_at > SURELY_OPEN:
-            self._checked_at = now
+        if now - self._polled_at > SURELY_OPEN:
+            self._polled_at = now
             if has_news(self.transport, only_a_close=True):
                 self.retire()
                 return False
@@ -63,8 +63,8 @@ class UpstreamConnection(Link, Upstream):
         self.uses += 1
         attempt.link = self
         attempt.mind(self._lag)
-        if (attempt.timeout.idle or FOREVER) < LOOKS * self._look_every:
-            self._look_within(attempt.timeout.idle or FOREVER)
+        if (attempt.timeout.idle or FOREVER) < SILENCE_CHECKS * self._check_every:
+            self._schedule_check(attempt.timeout.idle or FOREVER)
         Sending(self, attempt, self.loop.time()).send()
 
     def abort(self) -> None:
@@ -76,7 +76,7 @@ class UpstreamConnection(Link, Upstream):
         self._close_if_done()
 
     def note_failure(self) -> bool:
-        return self.failures >= FAILING or not self._worked
+        return self.failures >= MOST_FAILURES or not self._worked
 
     def stream_ended(self, failed: bool | None) -> None:
         if failed is not None:
@@ -92,7 +92,7 @@ class UpstreamConnection(Link, Upstream):
         self._asked = False
         if self.session.most_streams and not self.ready.done():
             self.ready.set_result(None)
-            self._look_within(self.pool.idle_limit)
+            self._schedule_check(self.pool.idle_limit)
         if self.session.peer_is_leaving:
             self.retire()
 
@@ -138,16 +138,16 @@ class UpstreamConnection(Link, Upstream):
             self.flush()
             close_when_flushed(self.transport, 1)
 
-    def _look_within(self, limit: float) -> None:
+    def _schedule_check(self, limit: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._look_every = min(self._look_every, limit / LOOKS)
-        if self._look_every < FOREVER:
-            self._timer = Timer(self.loop, self._look_every, self._look)
+        self._check_every = min(self._check_every, limit / SILENCE_CHECKS)
+        if self._check_every < FOREVER:
+            self._timer = Timer(self.loop, self._check_every, self._check_silence)
 
-    def _look(self) -> None:
+    def _check_silence(self) -> None:
         """`timeout.idle`. A quiet stream is not idle for as long as its connection answers."""
-        self._look_within(FOREVER)
+        self._schedule_check(FOREVER)
         now, was_asked = self.loop.time(), self._asked
         for sending in list(self.sending):
             limit = sending.attempt.timeout.idle or FOREVER

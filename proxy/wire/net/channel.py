@@ -47,7 +47,7 @@ class Channel(asyncio.BufferedProtocol):
         self.data_received(self.memory.scratch[:nbytes].tobytes())
 
     def write(self, data: bytes) -> None:
-        """Whoever writes more while it is `blocked` lets the buffer grow."""
+        """It never waits. A writer with more to send should `drain` first."""
         if not self.transport.is_closing():  # or uvloop would raise
             self.transport.write(data)
             if self.blocked:

@@ -13,7 +13,8 @@ from typing import Any, cast
 from proxy.policy.settings import KIB
 from proxy.wire.net.channel import Channel, send_pieces
 
-RECORD = 16 * KIB  # the most that one holds. OpenSSL's buffers keep the largest size they have had.
+# The most that a record holds. OpenSSL gets one at a time, since its buffers never shrink.
+RECORD = 16 * KIB
 RECORD_HEADER = 5  # bytes, of which the last two are the length of the rest
 
 
@@ -90,7 +91,7 @@ class Encrypted(Channel):
         session, incoming, pieces = self.session, self._incoming, []
         at, size = 0, len(data)
         while self._reads and self._error is None:
-            # A record at a time, since to ask for one that is not whole costs an exception.
+            # Cut at the record's end, since to read one that is not whole costs an exception.
             start, at = at, self._end_of_record(data, at)
             incoming.write(data[start:at])
             try:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # sign, so this is less than the quickest: 16 ms for an empty PostgreSQL, and 7 ms for Redis.
 # A plain port has no check but the client's own connect.
 READY_FOR = {"postgresql": 0.015, "redis": 0.005, "rediss": 0.005}
-# A server may log each check that it denies. So only clients that come seldom are checked for.
+# A server may log each check that it denies, so such checks are rationed.
 DENIED_CHECKS = settings.Budget(0, 0.1, 5)
 # PostgreSQL logs each "not yet" too, and a recovery can take hours with no client waiting.
 UNAWAITED_EVERY = 5.0
@@ -41,7 +41,7 @@ class Endpoint:
         self._clock = asyncio.get_running_loop().time
         self._verdict: Verdict | None = None  # of the last check, if that connected
         self._checked_at = -FOREVER
-        self._doubted = False
+        self._doubted = False  # the next client needs a check, however recent the last
         self._denials = Budget(DENIED_CHECKS, self._clock())
         self._shared: asyncio.Task[Fault | None] | None = None
         self._open = 0

@@ -101,5 +101,5 @@ async def _join(client: Side, server: Side, on_server_end: Callable[[], object])
         if client.broken or server.broken:  # or half of a stream could pass for all of it
             reset_on_close(side.transport)
         close_when_flushed(side.transport, None)
-    if unflushed := [each.closed for each in (client, server) if not each.closed.done()]:
-        await asyncio.wait(unflushed)
+    await client.closed
+    await server.closed

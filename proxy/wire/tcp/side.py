@@ -7,7 +7,7 @@ from proxy.policy.settings import KIB
 from proxy.wire.net.channel import Channel
 from proxy.wire.tunnel import Arrived
 
-# Reading is the only way to see a client leave, and what it sends before an answer is seldom more.
+# A client's close is seen at once only while we read, and it seldom sends more before an answer.
 MOST_EARLY = 64 * KIB
 
 
@@ -43,7 +43,8 @@ class Side(Channel):
         super().connection_lost(exc)
         self._charge.free()
         self.eof_received()
-        self.closed.set_result(None)
+        if not self.closed.cancelled():  # along with a task that awaited it
+            self.closed.set_result(None)
 
     async def first_bytes(self, count: int) -> bytes:
         """Fewer if no more can come. They are still passed on."""
