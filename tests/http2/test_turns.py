@@ -1,4 +1,4 @@
-"""A burst of new streams is spread over turns of the event loop, and none is lost."""
+"""What a connection leaves for later in a turn of the event loop, or for the next, is not lost."""
 
 import asyncio
 
@@ -18,6 +18,7 @@ class Counted(Stream):
 
     def advance(self):
         assert self.ended, "a head was parted from the body behind it"
+        self.body = self.take()
 
 
 class Counting(Connection):
@@ -46,3 +47,17 @@ async def test_connections_share_the_new_streams_of_a_turn(count, streams):
         assert 0 < opened() - before <= NEW_STREAMS + count * AT_LEAST
         before = opened()
         await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_full_read_reaches_its_stream_though_nothing_follows(is_lost):
+    connection = Counting(Quotas(Limits(buffer_memory=1 << 20)))
+    body = bytes(len(connection.memory.scratch))
+    connection.data_received(f.PREFACE + f.settings() + f.head(f.POST, end=False) + f.data(body))
+    assert connection.memory.used > len(body)
+    if is_lost:
+        connection.connection_lost(None)
+    else:
+        await asyncio.sleep(0)
+    assert connection.session.streams[1].body == body
+    assert connection.memory.used == 0

@@ -30,6 +30,7 @@ class Connection(Channel):
         self.mute = False  # its sending side is shut, so the transport would raise on a write
         self.waiting: OrderedDict[Stream, None] = OrderedDict()  # for its window or its socket
         self._flush_due = self._behind = False
+        self._gathered = 0  # bytes that have been read since the streams were last advanced
         self._turn = turn_of(self.loop)
         self._charge = Charge(quotas.memory)
 
@@ -48,11 +49,17 @@ class Connection(Channel):
             behind = session.receive(data, self.heard_at, self._turn.share())
             if (opened := len(session.streams) - before) > 0:
                 self._turn.count(opened)
-            self._advance_streams()
+            if behind or len(data) < len(self.memory.scratch):
+                self._advance_streams()
+            else:
+                # After a full read more will follow. A stream that gets all of it in one piece
+                # need not copy it a second time.
+                self._gathered += len(data)
+                self.outbox.step(self._advance_gathered)
         except Violation as violation:
             self.deaf, behind, session.unread = True, False, b""
             self.violated(violation)
-        self._charge.resize(len(session.unread) + session.unfinished_head)
+        self._charge.resize(len(session.unread) + session.unfinished_head + self._gathered)
         if behind:
             self._turn.behind += 1
             self.pause_reading()
@@ -71,7 +78,7 @@ class Connection(Channel):
 
     def connection_lost(self, exc: Exception | None) -> None:
         """What was left for a later turn is read first: it may be answers, or a GOAWAY."""
-        while self._behind and not self.deaf:
+        while (self._behind or self._gathered) and not self.deaf:
             self.data_received(b"")
         self.deaf = True
         self._charge.free()
@@ -101,8 +108,12 @@ class Connection(Channel):
         if self._behind:
             self.data_received(b"")
 
+    def _advance_gathered(self) -> None:
+        if self._gathered:
+            self.data_received(b"")
+
     def _advance_streams(self) -> None:
-        touched, self.session.touched = self.session.touched, {}
+        touched, self.session.touched, self._gathered = self.session.touched, {}, 0
         for stream in touched:
             stream.advance()
 
