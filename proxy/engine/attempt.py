@@ -59,55 +59,56 @@ class Timing:
     ended_at: float | None
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Attempt:
-    retry = 0  # how many retries this makes; a connect that the breaker held makes none
-    hedge = False
-    hides_credentials = False  # the caller's
-    delay = 0.0  # the backoff before it
-    injected = False  # `inject` has made its result, or delayed it
-    faked = False  # and has kept it from the upstream, even if it counts as `sent`
-    # `intercept` has its response, so a later fault of the connection is only the body's.
-    withheld = False
-    fault: Fault | None = None
-    broken: Response | None = None  # one whose body broke off
-    stale_link: object = None  # one that it took though the upstream may have been done with it
-    _second_chances = SECOND_CHANCES
+    loop: asyncio.AbstractEventLoop
+    request: Request
+    timeout: Timeout
+    target: Target
+    _permits: tuple[Permit, ...]
+    cautious: bool  # it cannot be repeated, so it must not risk a stale connection
+    login: Login | None = None  # it gets the connection afterwards, in place of the pool
 
-    def __init__(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        request: Request,
-        timeout: Timeout,
-        target: Target,
-        permits: tuple[Permit, ...],
-        cautious: bool,
-        login: Login | None = None,
-    ) -> None:
-        self.loop = loop
-        self.request = request
-        self.timeout = timeout
-        self.target = target
-        self._permits = permits
-        self.started_at = loop.time()
-        self.on_end: Callable[[], object] | None = None  # called once, then or on `wake_after`
-        self.intercept: Callable[[Response], None] | None = None  # gets the response in its place
-        self._alarm: Timer | None = None
-        self.fields: Sequence[Field] = ()  # replace the request's fields of the same names
-        self.cautious = cautious  # it cannot be repeated, so it must not risk a stale connection
-        self.login = login  # it gets the connection afterwards, in place of the pool
-        self.abort: Callable[[], object] | None = None
-        self.earlier: Sequence[Attempt] = ()  # the request's other attempts
-        self.sent = False
-        self.link: object = None  # the connection that it was sent on
-        self.written_at: float | None = None
-        self.ended_at: float | None = None  # by a response's head, a fault or being dropped
-        self.response: Response | None = None
-        self.failure: Failure | None = None
-        self.lag = 0.0  # once it has ended: for how much of its time the proxy may have stalled
-        self._stalls: Lag | None = None
-        self._stalls_before = 0.0
-        self._timer: Timer | None = None
-        self._deadline_timer: Timer | None = None
+    # What it is
+    retry: int = 0  # how many retries this makes; a connect that the breaker held makes none
+    hedge: bool = False
+    delay: float = 0.0  # the backoff before it
+    earlier: Sequence["Attempt"] = ()  # the request's other attempts
+    fields: Sequence[Field] = ()  # replace the request's fields of the same names
+    hides_credentials: bool = False  # the caller's
+
+    # How far it has got
+    started_at: float = 0.0
+    link: object = None  # the connection that it was sent on
+    stale_link: object = None  # one that it took though the upstream may have been done with it
+    sent: bool = False
+    written_at: float | None = None
+    ended_at: float | None = None  # by a response's head, a fault or being dropped
+    lag: float = 0.0  # once it has ended: for how much of its time the proxy may have stalled
+
+    # How it has ended
+    response: Response | None = None
+    broken: Response | None = None  # one whose body broke off
+    fault: Fault | None = None
+    failure: Failure | None = None
+
+    # For `inject`
+    injected: bool = False  # it has made the result, or delayed it
+    faked: bool = False  # and has kept it from the upstream, even if it counts as `sent`
+    intercept: Callable[[Response], None] | None = None  # gets the response in its place
+    withheld: bool = False  # that has it, so a later fault of the connection is only the body's
+
+    on_end: Callable[[], object] | None = None  # called once, at its end or on `wake_after`
+    abort: Callable[[], object] | None = None
+    _alarm: Timer | None = None
+    _timer: Timer | None = None
+    _deadline_timer: Timer | None = None
+    _stalls: Lag | None = None
+    _stalls_before: float = 0.0
+    _second_chances: int = SECOND_CHANCES
+
+    def __post_init__(self) -> None:
+        self.started_at = self.loop.time()
 
     @property
     def url(self) -> Url:

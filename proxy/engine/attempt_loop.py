@@ -6,7 +6,6 @@ all, wherever a cancellation lands.
 
 import asyncio
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Protocol
 
 from proxy.engine import buffering, hedger
@@ -37,9 +36,7 @@ class Early(Protocol):
 
 
 class AttemptLoop(Judge):
-    turned_away = False  # it was the gate that stopped it
-    _resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
-    _delay = 0.0
+    __slots__ = ("_delay", "_failed", "_hedging", "_resuming", "turned_away")
 
     def __init__(self, route: Route, request: Request) -> None:
         self.route = route
@@ -47,14 +44,18 @@ class AttemptLoop(Judge):
         self.started_at = route.loop.time()
         self.attempts = []
         self.eventful = False
-        self._open_call = self._login = None
+        self.turned_away = False  # it was the gate that stopped it
+        self.held = self._delay = 0.0
+        self.held_by = self._login = self._open_call = self._lasting = None
+        self._ledger = self._visit = self._deadline = None
+        self._failed: FailedResponses | None = None
+        self._resuming: Sequence[Field] = ()  # the fields that ask for the rest of a response
         logged_in = request.caller is not None and request.caller.logins
         if logged_in or (request.may_log_in and logs_in(request.headers)):
             self._login = route.upstream.login_for(request)
         self._hedging = (
             route.hedging if route.hedging and hedger.suits(request, self._login) else None
         )
-        self._deadline = None
         self.own_pacer = route.gate.pacers.own(request) if route.gate.pacers else None
         total, call = route.policy.timeout.total, request.call
         if total or request.timeout or (call is not None and call.ends_at < FOREVER):
@@ -132,20 +133,22 @@ class AttemptLoop(Judge):
         self.end_attempts()
         if self._login is not None and self.request.caller is None:
             self._login.close()  # no caller's connection will
-        if self.eventful:
-            self.failed.free()
+        if self._failed is not None:
+            self._failed.free()
         if self.route.upstream.sole is None:
             self.route.upstream.note_abandoned(self.attempts)
 
-    @cached_property
+    @property
     def failed(self) -> FailedResponses:
-        return FailedResponses(self.route.quotas.memory)
+        if self._failed is None:
+            self._failed = FailedResponses(self.route.quotas.memory)
+        return self._failed
 
     def launch_hedge(self) -> Attempt | None:
         ledger = self.ledger
         if self._caller_left() or not ledger.may_hedge():
             return None
-        if (permits := self.route.gate.try_enter(self.own_pacer, self._visit)) is None:
+        if (permits := self.route.gate.try_enter(self.own_pacer, self.visit)) is None:
             return None
         ledger.book_hedge()
         self.eventful = True
@@ -181,7 +184,7 @@ class AttemptLoop(Judge):
 
     async def _enter_and_launch(self, hurried: bool) -> Attempt | Stop:
         breaker = self.route.gate.breaker
-        asks = self.eventful and breaker and breaker.machine.may_share_backoff(self._visit)
+        asks = self.eventful and breaker and breaker.machine.may_share_backoff(self.visit)
         if not asks and (permits := self.route.gate.try_enter(self.own_pacer)) is not None:
             return self._launch(permits)
         route, ledger = self.route, self.ledger
@@ -191,7 +194,7 @@ class AttemptLoop(Judge):
             route.quotas.waiting,
             self._time_left,
             self._on_hold,
-            self._visit if route.gate.breaker else None,
+            self.visit if route.gate.breaker else None,
             ledger.retries,
             slot_patience=route.policy.timeout.idle or FOREVER,
             rate_patience=min(patience, LONG_WAIT) if hurried else patience,
@@ -225,8 +228,7 @@ class AttemptLoop(Judge):
                 attempt.make_retry(self.ledger.retries, hedge, self._delay, self._resuming)
                 self._delay = 0.0
         self.attempts.append(attempt)
-        if route.hides_credentials:
-            attempt.hides_credentials = True
+        attempt.hides_credentials = route.hides_credentials
         if request.stamp is not None:
             attempt.add_fields(request.stamp())
         if (breaker := route.gate.breaker) is not None and breaker.machine.watching:
@@ -288,7 +290,7 @@ class AttemptLoop(Judge):
             body_whole=body is None or body.whole,
             caller_left=self._caller_left(),
             room_to_wait=not route.quotas.waiting.full,
-            outlook=breaker.outlook(self._visit) if breaker else None,
+            outlook=breaker.outlook(self.visit) if breaker else None,
         )
 
     def _reason_to_stop(self) -> Stop | None:

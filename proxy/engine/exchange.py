@@ -22,16 +22,20 @@ from proxy.policy.retry import READS, lacks_key
 class Exchange:
     """Whoever makes one runs it, and must close it."""
 
-    conclusion: Conclusion | None = None  # unless it simply worked, or its caller left first
-    _failover: Failover | None = None
-    _on_close: Callable[[], None] | None = None
-    _gave_up = False
+    __slots__ = (
+        *("tries", "conclusion", "_answer", "_answered_at"),
+        *("_observer", "_failover", "_on_close", "_gave_up"),
+    )
 
     def __init__(self, route: Route, request: Request) -> None:
         if route.makes_keys and lacks_key(route.policy.retry, request.method, request.headers):
             key = (b"Idempotency-Key", str(uuid.uuid4()).encode())
             request.headers = request.headers.overridden([key])
         self.tries = AttemptLoop(route, request)
+        self.conclusion: Conclusion | None = None  # unless it simply worked, or its caller left
+        self._failover: Failover | None = None
+        self._on_close: Callable[[], None] | None = None
+        self._gave_up = False
         self._answer: Response | None = None  # as given to the caller
         self._answered_at: float | None = None
         self._observer = observer = route.observer

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from functools import cached_property
 from typing import cast
 
 from proxy.engine import buffering
@@ -42,50 +41,62 @@ class OpenCall:
 
 
 class Judge:
-    """The half of `AttemptLoop` that looks back. That sets these fields."""
+    """The half of `AttemptLoop` that looks back."""
 
+    __slots__ = (
+        *("route", "request", "started_at", "attempts", "eventful", "held", "held_by", "own_pacer"),
+        *("_login", "_deadline", "_open_call", "_lasting", "_ledger", "_visit"),
+    )
+
+    # `AttemptLoop` sets these.
     route: Route
     request: Request
     started_at: float
     attempts: list[Attempt]
     eventful: bool  # something failed, waited or was hedged
-    held = 0.0  # seconds spent at the gate
-    held_by: Line | None = None  # the last that it waited in
+    held: float  # seconds spent at the gate
+    held_by: Line | None  # the last that it waited in
     own_pacer: Pacer | None  # of its credential or tenant
     _login: Login | None
     _deadline: Deadline | None
     _open_call: Attempt | None  # its status is still to come
-    _lasting: asyncio.TimerHandle | None = None  # until that has counted as a success
+    _lasting: asyncio.TimerHandle | None  # until that has counted as a success
+    _ledger: Ledger | None  # these two are made when first needed
+    _visit: Visit | None
 
-    @cached_property
+    @property
     def ledger(self) -> Ledger:
-        request, retry = self.request, self.route.policy.retry
-        most = retry.max_retries if request.max_retries is None else request.max_retries
-        if self._login is not None and works_once(request.headers):
-            most = 0
-        traits = Traits.of(retry, request.method, request.headers)
-        traits.idempotent &= not request.runs_once
-        return Ledger(traits, min(most, retry.max_retries))
+        if self._ledger is None:
+            request, retry = self.request, self.route.policy.retry
+            most = retry.max_retries if request.max_retries is None else request.max_retries
+            if self._login is not None and works_once(request.headers):
+                most = 0
+            traits = Traits.of(retry, request.method, request.headers)
+            traits.idempotent &= not request.runs_once
+            self._ledger = Ledger(traits, min(most, retry.max_retries))
+        return self._ledger
 
-    @cached_property
-    def _visit(self) -> Visit:
-        request, policy, breaker = self.request, self.route.policy, self.route.gate.breaker
-        return Visit(
-            breaker.marks_of(request) if breaker else {},
-            request.path,
-            self.started_at,
-            self._deadline.at if self._deadline else FOREVER,
-            self.ledger.max_retries,
-            repeatable=self.ledger.traits.repeatable,
-            stretch=policy.backoff.stretch,
-        )
+    @property
+    def visit(self) -> Visit:
+        if self._visit is None:
+            request, ledger, breaker = self.request, self.ledger, self.route.gate.breaker
+            self._visit = Visit(
+                breaker.marks_of(request) if breaker else {},
+                request.path,
+                self.started_at,
+                self._deadline.at if self._deadline else FOREVER,
+                ledger.max_retries,
+                repeatable=ledger.traits.repeatable,
+                stretch=self.route.policy.backoff.stretch,
+            )
+        return self._visit
 
     @property
     def troubled(self) -> bool:
         """Whether an attempt failed, or the breaker held the request."""
         if any(each.failure for each in self.attempts):
             return True
-        return bool(self.held and self.route.gate.breaker) and self._visit.troubled_since < FOREVER
+        return bool(self.held and self.route.gate.breaker) and self.visit.troubled_since < FOREVER
 
     async def examine(self, attempt: Attempt) -> None:
         response, text = attempt.response, None
@@ -183,7 +194,7 @@ class Judge:
 
     def _tell_of_launch(self, streaks: Streaks, attempt: Attempt) -> None:
         followed = attempt if self.request.call is None else cast(Sent, OpenCall(attempt))
-        streaks.sent(self._visit.marks, followed)
+        streaks.sent(self.visit.marks, followed)
 
     def _tell_breaker(self, attempt: Attempt, ending: Ending) -> None:
         if (breaker := self.route.gate.breaker) is None:
@@ -192,7 +203,7 @@ class Judge:
         if self.request.call is not None and ending is Ending.FAILED:
             # A quiet stream that breaks after an hour does not show that failures take so long.
             timing.started_at = max(timing.started_at, self.route.loop.time() - SOUND_AFTER)
-        breaker.ended(self._visit, timing, ending)
+        breaker.ended(self.visit, timing, ending)
 
     def _failure_from_response(self, response: Response, text: str | None) -> Failure | None:
         is_call = self.request.call is not None

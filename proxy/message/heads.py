@@ -1,7 +1,7 @@
 """Requests and responses as the engine sees them.
 
-Here and in the attempt loop, what every request reads is set in `__init__`, since Python
-reads a class's defaults three times slower. The rest are class defaults, which cost nothing to set.
+These and the engine's objects for a request have slots. Once some instances of a class without
+slots gain an attribute late, Python reads the attributes of all of them more slowly.
 """
 
 import asyncio
@@ -30,22 +30,27 @@ class Caller(Protocol):
 
 
 class Request:
-    scheme = "http"  # of the caller's connection
-    mount: str | None = None  # the path at which the caller finds the upstream's URL
-    trailers = NO_HEADERS  # once the body has ended
-    runs_once = False  # `deduplicate` has promised that, whatever its method
+    __slots__ = (
+        *("method", "target", "path", "mount", "headers", "trailers", "host", "body", "call"),
+        *("upgrade", "caller", "peer", "scheme", "runs_once", "may_log_in", "forwarded"),
+        *("max_retries", "timeout", "stamp"),
+    )
 
     def __init__(self, method: str, target: str, headers: Headers, host: str | None) -> None:
         self.method = method
         self.target = target  # for the upstream, before any base path
         self.path = ""  # as routes see it
+        self.mount: str | None = None  # the path at which the caller finds the upstream's URL
         self.headers = headers
+        self.trailers = NO_HEADERS  # once the body has ended
         self.host = host  # the name by which the caller knows us
         self.body: Body | None = None
         self.call: Call | None = None  # if it is gRPC
         self.upgrade = False  # `headers` offer other protocols
         self.caller: Caller | None = None
         self.peer: str | None = None  # the caller's IP address
+        self.scheme = "http"  # of the caller's connection
+        self.runs_once = False  # `deduplicate` has promised that, whatever its method
         self.may_log_in = True  # unless its fields have been searched for a login
         self.forwarded = False  # `headers` hold a trusted proxy's X-Forwarded-* or Forwarded
         self.max_retries: int | None = None  # these two come from the caller, and can only tighten
@@ -68,8 +73,10 @@ class Request:
 class Response:
     """`body` is what has arrived. Unless `stream` is None, more is to come from there."""
 
-    trailers = NO_HEADERS  # once the body has ended
-    relayed = 0  # bytes that have been taken from `body` and `stream`, and passed on
+    __slots__ = (
+        *("status", "meaning", "grpc_status", "reason", "headers", "trailers"),
+        *("body", "stream", "length", "relayed", "upload"),
+    )
 
     def __init__(self, status: int, reason: bytes, headers: Headers, body: bytes = b"") -> None:
         self.status = status
@@ -77,7 +84,9 @@ class Response:
         self.grpc_status: str | None = None
         self.reason = reason
         self.headers = headers
+        self.trailers = NO_HEADERS  # once the body has ended
         self.body = body
+        self.relayed = 0  # bytes that have been taken from `body` and `stream`, and passed on
         self.stream: Stream | None = None
         self.length: int | None = None  # of the body, if that was known from the head
         self.upload: asyncio.Task[None] | None = None  # the upstream still wants the request

@@ -265,7 +265,7 @@ async def test_an_address_that_waits_for_a_restart_keeps_its_tls(upstream, proxy
 
 @pytest.mark.parametrize(
     ("tls", "cause"),
-    [("{}", "no certificate"), ("{cert_file: none.pem}", "not a readable"), ("on", "cert_file")],
+    [("{}", "no cert_file"), ("{cert_file: none.pem}", "not a readable"), ("on", "cert_file")],
 )
 def test_tls_that_cannot_work_is_a_fault(tls, cause):
     with pytest.raises(PolicyError, match=cause):
