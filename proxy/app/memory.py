@@ -17,7 +17,7 @@ def tune_memory() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         # Or glibc hands each large chunk of a body back to the kernel, and faults the next one in.
-        libc.mallopt(M_MMAP_THRESHOLD, MIB)
+        libc.mallopt(M_MMAP_THRESHOLD, 4 * MIB)
         libc.mallopt(M_TRIM_THRESHOLD, 16 * MIB)
         _give_back(libc)
 

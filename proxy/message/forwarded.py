@@ -28,7 +28,7 @@ def host_of(request: Request) -> str | None:
 
 def client_of(request: Request) -> str | None:
     """The first client's address, or the caller's if no trusted proxy has given one."""
-    said = _address(_first(request, "for"))
+    said = _address(_first(request, "for")) if request.forwarded else "unknown"
     return request.peer if said == "unknown" else said
 
 

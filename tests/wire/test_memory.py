@@ -176,3 +176,21 @@ async def test_a_body_never_goes_to_another_folder_than_tmpdir(
     service = await proxy(up, limits=SMALL)
     assert (await ask(service.port, "PUT", body=bytes(2 * MIB))).status == 503
     assert [len(each.body) for each in up.requests] == [2 * MIB]
+
+
+@pytest.mark.parametrize(
+    ("used", "expected", "size"),
+    [
+        (0, 10, 256 << 10),
+        (0, 600_000, 600_000),  # what follows the body may need parsing
+        (4 << 20, 1 << 30, 1 << 20),
+        (5 << 20, 1 << 30, 256 << 10),
+        (48 << 20, 1 << 30, 2 << 10),
+    ],
+)
+def test_only_the_middle_of_a_body_is_read_in_bulk_and_only_while_memory_is_spare(
+    used, expected, size
+):
+    memory = Memory(64 << 20)
+    memory.add(used)
+    assert len(memory.room_for(expected)) == size

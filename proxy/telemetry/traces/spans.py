@@ -71,7 +71,7 @@ def _of_request(record: Record) -> Attributes:
         "url.query": "REDACTED" if "?" in request.target else None,
         "server.address": named and (named[1] or named[2]),
         "server.port": named and (int(named[3]) if named[3] else _USUAL_PORTS.get(scheme)),
-        "client.address": client_of(request) if request.forwarded else request.peer,
+        "client.address": client_of(request),
         "network.peer.address": request.peer,
         "http.response.status_code": 200 if record.grpc_status else record.status,
         "rpc.response.status_code": record.grpc_status,

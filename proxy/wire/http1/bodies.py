@@ -33,6 +33,7 @@ class Framer:
     """This one takes all that comes, until the connection ends."""
 
     complete = False
+    left = 0  # bytes of the body that are known to come next
     rest = b""  # what came after the body
     trailers = NO_HEADERS
 
@@ -43,12 +44,12 @@ class Framer:
 
 class Sized(Framer):
     def __init__(self, length: int) -> None:
-        self._left = length
+        self.left = length
 
     def feed(self, data: bytes) -> bytes:
-        if len(data) >= self._left:
-            self.complete, self.rest, data = True, data[self._left :], data[: self._left]
-        self._left -= len(data)
+        if len(data) >= self.left:
+            self.complete, self.rest, data = True, data[self.left :], data[: self.left]
+        self.left -= len(data)
         return data
 
 
@@ -66,16 +67,15 @@ class Chunked(Framer):
         if is_request:
             self._longest = min(self._longest, SMALL_HEAD)  # they cannot wait for room
         self._between = _STRICT if is_request else None
-        self._left = 0  # of the present chunk
         self._framing = b"\r\n"  # unfinished. The first chunk has no other's end before it.
         self._in_trailers = False
 
     def feed(self, data: bytes) -> bytes:
-        if len(data) <= self._left:
-            self._left -= len(data)
+        if len(data) <= self.left:
+            self.left -= len(data)
             return data
-        pieces, at, searched = [data[: self._left]], self._left, len(self._framing)
-        data, self._framing, self._left = self._framing + data, b"", 0
+        pieces, at, searched = [data[: self.left]], self.left, len(self._framing)
+        data, self._framing, self.left = self._framing + data, b"", 0
         if not self._in_trailers:
             at, searched = self._read_chunks(data, at, pieces), 0
         self._framing = data[at:]
@@ -104,7 +104,7 @@ class Chunked(Framer):
             at += size
             if size < SMALL_CHUNK and (small := small + 1) == RUN:
                 at = _read_run(data, at, pieces)
-        self._left = max(0, at - len(data))
+        self.left = max(0, at - len(data))
         return at
 
     def _read_trailers(self, searched: int) -> None:

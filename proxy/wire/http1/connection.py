@@ -112,6 +112,7 @@ class Connection(Link, Channel):
             return
         if self._download is not None:
             self._download.feed(body, len(data))
+            self.expected = reader.expected
         else:
             response.body = body
             if self._shared.links is not None:

@@ -91,6 +91,7 @@ class Inbound(Channel):
     def forget_request(self) -> None:
         self._head_size = 0
         if self._pipe is not None:
+            self.expected = 0
             self.deaf |= self.upload is not None
             self._pipe.free()
             self.upload = self._pipe = None
@@ -174,6 +175,7 @@ class Inbound(Channel):
         except (Malformed, TooLarge):
             self.break_body()
             return b""
+        self.expected = framer.left
         if framer.complete:
             self.upload, upload.request.trailers = None, framer.trailers
             upload.pipe.end()

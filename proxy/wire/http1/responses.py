@@ -66,6 +66,10 @@ class ResponseReader:
         return data
 
     @property
+    def expected(self) -> int:
+        return self._framer.left if self._framer else 0
+
+    @property
     def ends_with_connection(self) -> bool:
         return type(self._framer) is Framer
 

@@ -18,10 +18,11 @@ class Channel(asyncio.BufferedProtocol):
     """
 
     # An instance's dictionary would cost each connection 400 bytes, and each request 2 us.
-    __slots__ = ("_drained", "_unsent", "blocked", "memory", "transport")
+    __slots__ = ("_drained", "_unsent", "blocked", "expected", "memory", "transport")
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
+        self.expected = 0  # bytes that are known to come next, and need no parsing
         self._unsent = 0
         self._drained: asyncio.Future[None] | None = None
         self.blocked = False  # the kernel has not taken all that was written
@@ -39,12 +40,12 @@ class Channel(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         memory = self.memory
-        if memory.used <= memory.ample:
+        if memory.used <= memory.ample and not self.expected:
             return memory.scratch
-        return memory.scratch[: memory.read_size()]
+        return memory.room_for(self.expected)
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(self.memory.scratch[:nbytes].tobytes())
+        self.data_received(self.memory.buffer[:nbytes])
 
     def write(self, data: bytes) -> None:
         """It never waits. A writer with more to send should `drain` first."""
