@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from bench.contenders import CONTENDERS, OURS, heading, installed, our_policy, running
+from bench.direct import play_directly
 from bench.harms import HARMS
 from bench.options import Options
 from bench.processes import BenchError, raise_file_limit
@@ -28,7 +29,6 @@ from bench.scenes import FAULTS
 from bench.traffic import Trial
 from proxy.config import parse_policy
 from proxy.lab.contenders import Contender
-from proxy.lab.direct import play_directly
 from proxy.lab.simulation import simulate
 
 GROUPS = {"sidecars": SIDECARS, "faults": FAULTS | HARMS, "replicas": REPLICAS}

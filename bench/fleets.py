@@ -8,9 +8,9 @@ A cell gives the range over the seeds, and each seed must meet the bar.
 
 import sys
 
+from bench.direct import play_directly
 from bench.report import command_line, positive, print_table
 from proxy.lab.contenders import default_policy
-from proxy.lab.direct import play_directly
 from proxy.lab.presets import PRESETS
 from proxy.lab.results import Result
 from proxy.lab.simulation import simulate

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from bench.direct import play_directly
 from proxy.lab.calls import draw_calls
 from proxy.lab.contenders import default_policy
-from proxy.lab.direct import play_directly
 from proxy.lab.faults import FaultyUpstream, Reply
 from proxy.lab.scenario import Allowance, Callers, Incident, Scenario, Scope, Throughput, Workers
 from proxy.lab.simulation import simulate

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.lab import worlds
+from bench.worlds import drawing
+from bench.worlds.comparison import Comparison, could_be_saved, play_both_ways
+from bench.worlds.drawing import KINDS, OVERLOADS, World, draw_world
 from proxy.lab.calls import Call
-from proxy.lab.comparison import Comparison, could_be_saved, play_both_ways
 from proxy.lab.contenders import baselines
 from proxy.lab.presets import Preset
 from proxy.lab.scenario import Callers, Incident, Scenario
 from proxy.lab.simulation import simulate
-from proxy.lab.worlds import KINDS, OVERLOADS, World, draw_world
 from proxy.policy.settings import Retry
 
 SLICE = range(1, 41)
@@ -59,10 +59,10 @@ def test_worlds_cover_their_ranges_and_stay_small():
     totals = [(sum(x.rate for x in each.scenario.callers), each.scenario) for each in drawn]
     rates = [total / scenario.sidecars for total, scenario in totals]
     assert {world.kind for world in drawn} == set(KINDS)
-    assert worlds.LEAST_RATE <= min(rates) < 0.1
-    assert 400 < max(rates) <= worlds.MOST_RATE
-    assert 250 < max(scenario.sidecars for _, scenario in totals) <= worlds.MOST_SIDECARS
-    assert max(total * scenario.seconds for total, scenario in totals) <= worlds.MOST_REQUESTS
+    assert drawing.LEAST_RATE <= min(rates) < 0.1
+    assert 400 < max(rates) <= drawing.MOST_RATE
+    assert 250 < max(scenario.sidecars for _, scenario in totals) <= drawing.MOST_SIDECARS
+    assert max(total * scenario.seconds for total, scenario in totals) <= drawing.MOST_REQUESTS
 
 
 def test_worlds_have_lone_sidecars_whose_callers_come_in_turn_or_by_chance():

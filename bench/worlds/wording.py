@@ -2,9 +2,9 @@
 
 import math
 
+from bench.worlds.drawing import World
 from proxy.lab.figures import latency
 from proxy.lab.scenario import Callers, Capacity, Incident, Throughput, Workers
-from proxy.lab.worlds import World
 
 
 def describe_world(world: World) -> str:

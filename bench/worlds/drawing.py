@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, replace
 from random import Random
 
+from bench.worlds.traffic import draw_traffic, log_uniform
 from proxy.lab.faults import slowest_answer
 from proxy.lab.scenario import (
     QUICK,
@@ -22,7 +23,6 @@ from proxy.lab.scenario import (
     Throughput,
     Workers,
 )
-from proxy.lab.traffic import draw_traffic, log_uniform
 
 LEAST_RATE, MOST_RATE = 0.05, 500  # for each sidecar
 MOST_SIDECARS = 300
@@ -54,13 +54,12 @@ class World:
     attempt_timeout: float | None  # the one key that its policy may set
 
 
-def draw_world(seed: int, replicas: bool = True) -> World:
-    """Without `replicas` it is the same world, but that its upstream is one server."""
+def draw_world(seed: int) -> World:
     random = Random(f"world {seed}")  # not the sequence that draws its calls
     kind = random.choices(list(KINDS), list(KINDS.values()))[0]
     while not (world := _try_world(kind, seed, random)):
         pass
-    return _with_replicas(world, Random(f"replicas {seed}")) if replicas else world
+    return _with_replicas(world, Random(f"replicas {seed}"))
 
 
 def _with_replicas(world: World, random: Random) -> World:

@@ -7,17 +7,16 @@ is harmed if 1% of its sound callers are lost. The net figures count saved calle
     python -m bench.worlds --show 17
 """
 
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean
 
 from bench.report import command_line, positive, print_table
-from bench.world_detail import show
-from proxy.lab.comparison import Comparison, play_both_ways
+from bench.worlds.comparison import Comparison, play_both_ways
+from bench.worlds.drawing import KINDS, World, draw_world
+from bench.worlds.story import show
+from bench.worlds.wording import describe_world
 from proxy.lab.figures import latency, percent, quantile
-from proxy.lab.wording import describe_world
-from proxy.lab.worlds import KINDS, World, draw_world
 
 BAR = 98  # percent of worlds unharmed
 
@@ -174,7 +173,3 @@ def main(arguments: list[str]) -> int:
         f"would succeed with no proxy fail with it (bar: {BAR}%). Net: {share(net, len(judged))}."
     )
     return int(100 * unharmed < BAR * len(judged))
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

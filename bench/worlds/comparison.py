@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from bench.direct import play_directly
+from bench.worlds.drawing import OVERLOADS, World
 from proxy.lab.calls import Call
 from proxy.lab.contenders import default_policy
-from proxy.lab.direct import play_directly
 from proxy.lab.faults import slowest_answer
 from proxy.lab.figures import load_during, quantile
 from proxy.lab.simulation import simulate
-from proxy.lab.worlds import OVERLOADS, World
 from proxy.policy.settings import Breaker, Retry
 
 HARMLESS = 0.01  # a world is harmed if this share of its sound callers fails, or more

@@ -4,11 +4,11 @@ import math
 from collections import Counter, defaultdict
 
 from bench.report import print_table
+from bench.worlds.comparison import Comparison, could_be_saved, play_both_ways
+from bench.worlds.drawing import World
+from bench.worlds.wording import describe_callers, describe_incident, describe_world
 from proxy.lab.calls import Call
-from proxy.lab.comparison import Comparison, could_be_saved, play_both_ways
 from proxy.lab.figures import latency, quantile
-from proxy.lab.wording import describe_callers, describe_incident, describe_world
-from proxy.lab.worlds import World
 
 MOST_LOST_SHOWN = 15
 COLUMNS = [

@@ -1,0 +1,1 @@
+"""Random worlds, each played on the virtual clock with and without the proxy."""
