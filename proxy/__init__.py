@@ -1,3 +1,3 @@
 """A sidecar HTTP proxy that hides transient faults without flooding the upstream."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -18,8 +18,8 @@ from proxy.engine.route import Route
 from proxy.policy import stores
 from proxy.policy.settings import Address, Settings
 from proxy.telemetry import Telemetry
-from proxy.wire.intake import Destination, Intake, Opener
 from proxy.wire.net.listening import Listener
+from proxy.wire.routing import Destination, Opener, RouteTable
 from proxy.wire.server import Server
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Service:
         settings = self.settings
         self._open_stores(settings)
         self._use_dispatcher()
-        self.server = Server(self._intake(), self.registry.quotas, self.telemetry.refused)
+        self.server = Server(self._route_table(), self.registry.quotas, self.telemetry.refused)
         self.telemetry.unanswered = self.server.unanswered
         self.server.tls = self.runtime.listen_context
         try:
@@ -126,7 +126,7 @@ class Service:
         self.telemetry.use(settings, runtime.routes, runtime.upstreams)
         self.telemetry.fleet = runtime.fleet
         self._use_dispatcher()
-        self.server.intake, self.server.tls = self._intake(), runtime.listen_context
+        self.server.routes, self.server.tls = self._route_table(), runtime.listen_context
         if self.stores is not None:
             self.stores.use(settings)
         open_ports()
@@ -164,9 +164,9 @@ class Service:
             self._admin.close()
         await self.telemetry.close()
 
-    def _intake(self) -> Intake:
+    def _route_table(self) -> RouteTable:
         routes = self.runtime.routes.values()
-        return Intake(self.settings, [Destination(each, self._opener(each)) for each in routes])
+        return RouteTable(self.settings, [Destination(each, self._opener(each)) for each in routes])
 
     def _opener(self, route: Route) -> Opener | None:
         if wanted := route.policy.deduplicate:

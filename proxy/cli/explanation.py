@@ -12,9 +12,9 @@ from proxy.config.display import HIDDEN, as_data, one_line
 from proxy.policy import grpc
 from proxy.policy.admission import Refused, Screen, asked_retries, asked_timeout
 from proxy.policy.classify import classify_fault
+from proxy.policy.credentials import gets_credentials
 from proxy.policy.durations import format_duration
 from proxy.policy.outcome import Failure, Fault, Reach, Stop
-from proxy.policy.owners import gets_credentials
 from proxy.policy.retry import (
     Circumstances,
     Ledger,

@@ -151,7 +151,7 @@ class Attempt:
             started_at += since + self.excused(usual)
         return Timing(started_at, self.written_at and self.written_at + since + self.lag, now)
 
-    def mind(self, stalls: Lag) -> None:
+    def track_lag(self, stalls: Lag) -> None:
         """For an endpoint that runs in real time."""
         if self._stalls is None:
             self._stalls, self._stalls_before = stalls, stalls.begin(self.started_at)

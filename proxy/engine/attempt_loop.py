@@ -24,7 +24,7 @@ from proxy.policy.settings import Field
 TIMER_SLACK = 0.002  # uvloop's timers can fire early, and Retry-After is a floor
 
 
-class Early(Protocol):
+class EarlyFallback(Protocol):
     """A fallback, as far as it is asked while retries are left."""
 
     hurries: bool  # it is asked in place of a long wait at the gate
@@ -83,7 +83,7 @@ class AttemptLoop(Judge):
             hedger.learn(self._hedging, attempt, attempt)
         return self._accepted(attempt)
 
-    async def run(self, early: Early | None = None) -> Attempt | Stop:
+    async def run(self, early: EarlyFallback | None = None) -> Attempt | Stop:
         """Gives the attempt whose response is to be passed on, or why there is none."""
         attempt = self.attempts[0] if self.attempts and not self.eventful else None  # from `start`
         while True:
@@ -173,7 +173,7 @@ class AttemptLoop(Judge):
         for attempt in self.attempts:
             attempt.close()
 
-    async def _ask(self, early: Early) -> Stop | None:
+    async def _ask(self, early: EarlyFallback) -> Stop | None:
         """None if retrying can go on. A fallback has a `timeout.total` of its own."""
         began = self.route.loop.time()
         if await early.ask(Stop.FAILOVER):

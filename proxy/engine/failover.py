@@ -63,7 +63,7 @@ class Failover:
         if not await tries.free_request_body():
             return
         self.spares.append(spare := self._open(route, tries.request))
-        spare.tries.ledger.heed(tries.ledger)
+        spare.tries.ledger.merge(tries.ledger)
         spare.tries.eventful |= tries.ledger.write_may_have_run
         response = await spare.run()
         theirs, ledger = spare.conclusion, spare.tries.ledger
@@ -74,7 +74,7 @@ class Failover:
         if theirs is None or theirs.stop is None or is_all_there_is or not ledger.may_go_elsewhere:
             self.conclusion = Conclusion(response, stop, "upstream", outcome_unknown=unknown)
         else:
-            tries.ledger.heed(ledger)
+            tries.ledger.merge(ledger)
             spare.tries.end_attempts()
 
 

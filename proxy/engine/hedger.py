@@ -41,7 +41,7 @@ async def race(first: Attempt, hedging: Hedging, runner: Runner) -> Attempt:
         for loser in running:
             loser.close()
     if lost and lost.failure and attempt.failure:
-        attempt.failure.heed(lost.failure)
+        attempt.failure.merge(lost.failure)
     learn(hedging, first, attempt)
     return attempt
 

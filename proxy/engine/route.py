@@ -20,9 +20,9 @@ from proxy.engine.upstream import Upstream
 from proxy.policy import settings
 from proxy.policy.budget import Budget
 from proxy.policy.classify import suspect_statuses
+from proxy.policy.credentials import gets_credentials
 from proxy.policy.hedge import Hedging
 from proxy.policy.outcome import Line
-from proxy.policy.owners import gets_credentials
 from proxy.policy.retry import fallback_policy, passthrough_policy, repeated_reads
 
 S = TypeVar("S")

@@ -116,7 +116,7 @@ class Failure:
     fails_over: bool = False  # it fits fallback.when
     idle_close: bool = False  # a reset on a connection that had sat idle; many can come at once
 
-    def heed(self, other: "Failure") -> None:
+    def merge(self, other: "Failure") -> None:
         """What a hedge's rival was told still holds."""
         self.floor = max(self.floor, other.floor)
         if other.final is Stop.CHAIN:

@@ -125,7 +125,7 @@ class Ledger:
         repeats = self.traits.repeatable_elsewhere and self.may_resend()
         return repeats or not self.write_may_have_run
 
-    def heed(self, other: "Ledger") -> None:
+    def merge(self, other: "Ledger") -> None:
         """What may have happened to the request at another upstream still holds."""
         self.may_have_run |= other.may_have_run
         self.unheard |= other.unheard or other.gateway_lost_track

@@ -7,7 +7,7 @@ from proxy.engine.attempt import Attempt
 from proxy.message import forwarded
 from proxy.message.headers import BLANKS, Headers, encode, pack
 from proxy.message.heads import Request
-from proxy.policy.owners import without_credentials
+from proxy.policy.credentials import without_credentials
 from proxy.policy.settings import Upstream, Url
 from proxy.policy.targets import target_at
 

@@ -12,15 +12,15 @@ from proxy.engine.upstream.replica import Place
 from proxy.message.quota import Quotas
 from proxy.policy.outcome import Fault
 from proxy.policy.settings import Upstream, Url
+from proxy.wire.batching import batcher_of
 from proxy.wire.http1.connection import Connection, Shared
 from proxy.wire.http1.heads import HeadReader
-from proxy.wire.links import LinkRewriter
 from proxy.wire.net.channel import Channel
 from proxy.wire.net.dialling import Dialer, DialError
 from proxy.wire.net.tls import EITHER_VERSION
 from proxy.wire.outbound import Outbound
-from proxy.wire.outbox import outbox_of
 from proxy.wire.shortage import Shortage
+from proxy.wire.url_rewriting import UrlRewriter
 
 if TYPE_CHECKING:
     from proxy.wire.http2.pool import Pool as Http2Pool
@@ -45,13 +45,13 @@ class Pool(Connections):
     ) -> None:
         super().__init__(upstream, url.nearby)
         outbound = Outbound(upstream, url)
-        links = LinkRewriter(upstream, outbound.preserves_host) if upstream.rewrite_urls else None
+        rewriter = UrlRewriter(upstream, outbound.preserves_host) if upstream.rewrite_urls else None
         self._shared = Shared(
             quotas,
             HeadReader(quotas),
             outbound,
-            links,
-            outbox_of(self.loop),
+            rewriter,
+            batcher_of(self.loop),
             lag_of(self.loop),
             Shortage(self),
         )
@@ -74,7 +74,7 @@ class Pool(Connections):
         return super().is_ready(attempt)
 
     def dial_and_send(self, attempt: Attempt) -> None:
-        attempt.mind(self._shared.lag)
+        attempt.track_lag(self._shared.lag)
         task = asyncio.create_task(self._dial_and_send(attempt))
         self._dialling.add(task)
         task.add_done_callback(self._dialling.discard)
@@ -105,7 +105,7 @@ class Pool(Connections):
         from proxy.wire.http2.pool import Pool as Http2Pool
 
         shared = self._shared
-        return Http2Pool(self, self._dialer, shared.quotas, shared.outbound, shared.links)
+        return Http2Pool(self, self._dialer, shared.quotas, shared.outbound, shared.rewriter)
 
     async def _dial_and_send(self, attempt: Attempt) -> None:
         timeout = attempt.timeout.connect or attempt.timeout.idle

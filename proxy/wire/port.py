@@ -8,9 +8,9 @@ from proxy.engine.record import Unrouted
 from proxy.message.heads import Request, Response
 from proxy.message.quota import Quotas
 from proxy.policy.admission import Refused
-from proxy.wire.intake import Intake
+from proxy.wire.batching import batcher_of
 from proxy.wire.net.channel import Channel
-from proxy.wire.outbox import outbox_of
+from proxy.wire.routing import RouteTable
 
 CONTINUE_AFTER = 1.0  # a caller that expects a 100 then gets ours
 LINGER = 10.0  # for a caller to read its last answer and close
@@ -23,17 +23,17 @@ OnRefusal = Callable[[Unrouted], None]
 
 
 class Port:
-    def __init__(self, intake: Intake, quotas: Quotas, on_refusal: OnRefusal) -> None:
+    def __init__(self, routes: RouteTable, quotas: Quotas, on_refusal: OnRefusal) -> None:
         self.loop = asyncio.get_running_loop()
         self.quotas = quotas
-        self.outbox = outbox_of(self.loop)
+        self.batcher = batcher_of(self.loop)
         self.on_refusal = on_refusal
         self.connections: set[Channel] = set()
         self.streams = 0  # open, on all HTTP/2 connections
         self.draining = False  # callers are told to connect afresh
-        self.intake = intake  # a reload replaces it, for requests from then on
+        self.routes = routes  # a reload replaces it, for requests from then on
 
     def refusal(self, refused: Refused, peer: str | None, request: Request | None) -> Response:
         """For a request that has reached no route."""
         self.on_refusal(Unrouted(refused.status, refused.detail, peer, request))
-        return refusal_response(refused, self.intake.names_itself, request)
+        return refusal_response(refused, self.routes.names_itself, request)

@@ -11,10 +11,10 @@ from proxy.policy.durations import FOREVER
 from proxy.wire.http1.answers import whole
 from proxy.wire.http1.caller import CallerConnection
 from proxy.wire.http1.port import Port
-from proxy.wire.intake import Intake
 from proxy.wire.net.channel import Channel, close_when_flushed, peer_of, reset
 from proxy.wire.net.encrypted import Encrypted
 from proxy.wire.port import KEEP_ALIVE, LAST_CALL, NO_ROOM, OnRefusal
+from proxy.wire.routing import RouteTable
 
 if TYPE_CHECKING:
     from proxy.wire.http2.caller import CallerConnection as Http2Caller
@@ -25,8 +25,8 @@ NOT_TLS = 400, "This port speaks TLS, not plain HTTP: use an https:// URL."
 
 
 class Server(Port):
-    def __init__(self, intake: Intake, quotas: Quotas, on_refusal: OnRefusal) -> None:
-        super().__init__(intake, quotas, on_refusal)
+    def __init__(self, routes: RouteTable, quotas: Quotas, on_refusal: OnRefusal) -> None:
+        super().__init__(routes, quotas, on_refusal)
         self.tls: ssl.SSLContext | None = None  # for connections from now on
         self._sweeper = self.loop.call_later(SWEEP, self._sweep)
 
@@ -82,7 +82,7 @@ class Server(Port):
             self.on_refusal(Unrouted(400, detail, peer))
             return
         response = self.refusal(Refused(*NOT_TLS), peer, None)
-        connection.transport.write(whole(response, keep_alive=False, modern=True))
+        connection.transport.write(whole(response, keep_alive=False, is_1_1=True))
 
     def _sweep(self) -> None:
         self._sweeper = self.loop.call_later(SWEEP, self._sweep)
@@ -95,7 +95,7 @@ class Server(Port):
             caller.head_pending_for += SWEEP if caller.unread and caller.wants_input else 0
             if caller.quiet_for > self._patience_with(caller):
                 reset(caller.transport)
-            elif caller.head_pending_for > self.intake.head_timeout:
+            elif caller.head_pending_for > self.routes.head_timeout:
                 caller.refuse(Refused(*NO_ROOM) if caller.in_line else Refused(*TOO_SLOW))
             elif caller.quiet_for > KEEP_ALIVE:
                 close_when_flushed(caller.transport, caller.idle)
@@ -113,5 +113,5 @@ class Server(Port):
         """For one that cannot be told why it is dropped."""
         transport: object = caller.transport
         if isinstance(transport, Encrypted) and transport.shaking_hands:
-            return self.intake.head_timeout
+            return self.routes.head_timeout
         return (caller.idle or KEEP_ALIVE) if caller.blocked else FOREVER

@@ -7,7 +7,7 @@ import pytest
 
 from proxy.engine.gate.pacer import MOST_OWNERS
 from proxy.message.headers import Headers
-from proxy.policy.owners import credential_of
+from proxy.policy.credentials import credential_of
 from proxy.policy.settings import Bulkhead, RateLimit
 from tests.engine.rig import Reply, Rig, now, script, until, virtual
 

@@ -2,9 +2,10 @@ import re
 
 import pytest
 
-from bench import faults, fleets, worlds
+from bench import faults, fleets
 from bench.mixed import Callers, Upstream
 from bench.scenes import Restart
+from bench.worlds import survey
 
 
 @pytest.mark.parametrize("name", faults.ALL)
@@ -71,8 +72,8 @@ def test_the_fleet_table_has_a_column_for_each_size(capsys):
 
 
 def test_the_worlds_report_and_the_detail_name_what_they_played(capsys):
-    worlds.main(["--count", "2"])
-    worlds.main(["--show", "2"])
+    survey.main(["--count", "2"])
+    survey.main(["--show", "2"])
     printed = capsys.readouterr().out
     for part in ("of 2 worlds", "By kind of fault", "World 2: ", "By stream", "By second"):
         assert part in printed

@@ -67,7 +67,7 @@ def read_one_request(pieces):
     packed += b"\r\nConnection: Upgrade" * request.upgrade
     first_line = encode(f"{request.method} {request.target} HTTP/1.1")
     rest = framer.rest + b"".join(pieces) if head.keep_alive else None
-    details = request.host, head.sent, head.modern, head.expects_100, request.upgrade
+    details = request.host, head.sent, head.is_1_1, head.expects_100, request.upgrade
     return Reading(first_line + packed + b"\r\n\r\n" + framed, body, rest, details)
 
 

@@ -133,7 +133,7 @@ async def test_a_body_that_turns_out_malformed_while_it_waits_is_not_sent(upstre
     second.send(request("POST", headers={"Transfer-Encoding": "chunked"}))
     await eventually(lambda: service.registry.quotas.waiting.used)
     second.send(b"not a size\r\n")
-    await eventually(lambda: any(each.deaf for each in service.server.callers))
+    await eventually(lambda: any(each.ignores_input for each in service.server.callers))
     first.close()
     response = await second.read()
     assert (response.status, "outcome" in response.json(), len(up.requests)) == (400, False, 1)

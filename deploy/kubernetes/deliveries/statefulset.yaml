@@ -30,7 +30,7 @@ spec:
             requests: {cpu: 50m, memory: 64Mi}
       initContainers:
         - name: retry-proxy
-          image: retry-proxy:0.1.0
+          image: retry-proxy:0.2.0
           restartPolicy: Always  # it runs from before the app starts until after it has stopped
           env:
             - {name: RETRY_PROXY_POLICY, value: /etc/retry-proxy/policy.yaml}

@@ -23,7 +23,7 @@ spec:
               exec: {command: [sh, -c, kill -TERM 1]}
       containers:
         - name: app  # a flaky stand-in; put your own here
-          image: retry-proxy:0.1.0
+          image: retry-proxy:0.2.0
           args: [demo, --upstream-only, "[::]:8000"]
           startupProbe:
             tcpSocket: {port: 8000}

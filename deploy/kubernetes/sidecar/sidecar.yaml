@@ -7,7 +7,7 @@ spec:
     spec:
       initContainers:
         - name: retry-proxy
-          image: retry-proxy:0.1.0
+          image: retry-proxy:0.2.0
           restartPolicy: Always  # a native sidecar: it starts before the app and stops after it
           env:
             - {name: RETRY_PROXY_POLICY, value: /etc/retry-proxy/policy.yaml}

@@ -21,7 +21,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: retry-proxy
-          image: retry-proxy:0.1.0
+          image: retry-proxy:0.2.0
           env:
             - {name: RETRY_PROXY_POLICY, value: /etc/retry-proxy/policy.yaml}
             - name: DATABASE_URL

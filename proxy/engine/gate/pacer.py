@@ -5,8 +5,8 @@ from collections import OrderedDict
 
 from proxy.engine.gate.claim import Claim, Queue
 from proxy.message.heads import Request
+from proxy.policy.credentials import credential_of
 from proxy.policy.outcome import Stop
-from proxy.policy.owners import credential_of
 from proxy.policy.rate import TICK, AdaptiveRate, Rate
 from proxy.policy.settings import RateLimit
 

@@ -9,9 +9,9 @@ from proxy.engine.gate.claim import Claim
 from proxy.engine.gate.pacer import Pacer, Pacers
 from proxy.message.headers import pack
 from proxy.policy.bookings import Booking, Grant, Totals
+from proxy.policy.credentials import credential_of
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Stop
-from proxy.policy.owners import credential_of
 from proxy.policy.rate import TICK
 from proxy.policy.settings import RateLimit, Upstream
 from proxy.policy.shared_rate import SharedRate

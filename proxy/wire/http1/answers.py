@@ -16,7 +16,7 @@ def interim(response: Response) -> bytes:
 
 
 def opening(
-    response: Response, body: bytes, keep_alive: bool, modern: bool, ends: bool = False
+    response: Response, body: bytes, keep_alive: bool, is_1_1: bool, ends: bool = False
 ) -> bytes:
     """The head, and as much of the body as is given. With `ends`, that is all of it.
 
@@ -25,7 +25,7 @@ def opening(
     """
     packed, before, after = response.headers.packed, b"\r\n\r\n", b""
     if response.length is None:
-        if modern:
+        if is_1_1:
             packed = announcing_chunks(response.headers)
             if body:  # framed here, since `chunk` would copy it once more
                 before, after = b"\r\n\r\n%x\r\n" % len(body), b"\r\n"
@@ -33,34 +33,34 @@ def opening(
                 after += last_chunk(response.trailers)
         else:
             packed = response.headers.without([b"trailer"]).packed
-    if not (keep_alive and modern):
+    if not (keep_alive and is_1_1):
         packed += KEEP_ALIVE if keep_alive else CLOSE
     start = b"HTTP/1.1 %d " % response.status
     return b"".join((start, response.reason, packed, before, body, after))
 
 
-def whole(response: Response, keep_alive: bool, modern: bool) -> bytes:
-    return opening(response, response.body, keep_alive, modern, True)
+def whole(response: Response, keep_alive: bool, is_1_1: bool) -> bytes:
+    return opening(response, response.body, keep_alive, is_1_1, True)
 
 
-def begin(caller: Channel, response: Response, keep_alive: bool, modern: bool) -> Stream | None:
+def begin(caller: Channel, response: Response, keep_alive: bool, is_1_1: bool) -> Stream | None:
     """Writes the head, and all that can go with it. Gives what is left for `relay`, if anything."""
     stream = response.stream
     if stream is None:
         if len(response.body) <= caller.memory.read_size():
-            caller.write(whole(response, keep_alive, modern))
+            caller.write(whole(response, keep_alive, is_1_1))
             return None
         stream, response.body = Pieces(response.body, caller.memory), b""
-    caller.write(opening(response, response.body, keep_alive, modern))
+    caller.write(opening(response, response.body, keep_alive, is_1_1))
     response.relayed, response.body = len(response.body), b""
     return stream
 
 
 async def relay(
-    caller: Channel, response: Response, stream: Stream, modern: bool, idle: float | None
+    caller: Channel, response: Response, stream: Stream, is_1_1: bool, idle: float | None
 ) -> None:
     """At the caller's pace. Raises `Broken`, or TimeoutError if the caller stops reading."""
-    chunked = response.length is None and modern
+    chunked = response.length is None and is_1_1
     try:
         while True:
             if caller.blocked:

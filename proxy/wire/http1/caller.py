@@ -1,6 +1,6 @@
 """A caller's connection: one request after another.
 
-A request that gets a whole answer at its first attempt takes two steps of the outbox, `next_step`
+A request that gets a whole answer at its first attempt takes two steps of the batcher, `next_step`
 and `_attempt_ended`. Any other is handed to a task, `_serve`.
 """
 
@@ -16,10 +16,10 @@ from proxy.message.quota import LEAST_READ
 from proxy.message.stream import Broken
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Fault, Stop
-from proxy.wire import glimpse
+from proxy.wire import unread_heads
 from proxy.wire.http1.answers import begin, interim, relay, whole
-from proxy.wire.http1.inbound import Inbound
 from proxy.wire.http1.port import Port
+from proxy.wire.http1.reading import CallerReader
 from proxy.wire.http1.requests import RequestHead
 from proxy.wire.net.channel import FLUSH_LIMIT, close_when_flushed, peer_of, reset, shut_sending
 from proxy.wire.net.unread import has_refused_writes
@@ -32,7 +32,7 @@ HTTP2 = b"PRI * HTTP/2.0\r\n\r\n"  # how it starts, with or without TLS
 _SAYS_CLOSE = re.compile(rb"\nconnection:[ \t]*+close", re.IGNORECASE)
 
 
-class CallerConnection(Inbound):
+class CallerConnection(CallerReader):
     __slots__ = (
         *("closed_at", "ending", "logins", "quiet_for", "head_pending_for", "idle", "head"),
         *("_scheme", "_peer", "exchange", "_task", "_answered", "_relaying", "_timer", "_used"),
@@ -75,7 +75,7 @@ class CallerConnection(Inbound):
             wanted = self._answered or not head.keep_alive or bool(_SAYS_CLOSE.search(self.unread))
         self.half_closed, self.closed_at = wanted and self.upload is None, self.port.loop.time()
         if not self.half_closed:
-            if self._relaying and head is not None and not head.modern:
+            if self._relaying and head is not None and not head.is_1_1:
                 reset(self.transport)  # or part of a body could pass for all of it
             close_when_flushed(self.transport, self.idle)
             self._abandon()
@@ -90,7 +90,7 @@ class CallerConnection(Inbound):
     def resume_writing(self) -> None:
         super().resume_writing()
         if self.head is None and not self.ending:
-            self.port.outbox.step(self.next_step)
+            self.port.batcher.step(self.next_step)
 
     def send_interim(self, response: Response) -> None:
         if response.status == 100:
@@ -98,7 +98,7 @@ class CallerConnection(Inbound):
                 return
             self._stop_timer()
         # An attempt that resumes a response may bring one too.
-        if self.head is not None and self.head.modern and not self._relaying:
+        if self.head is not None and self.head.is_1_1 and not self._relaying:
             self.write(interim(response))
 
     def refuse(self, refusal: Refused) -> None:
@@ -129,21 +129,21 @@ class CallerConnection(Inbound):
             self._crash()
 
     def _begin(self, head: RequestHead) -> None:
-        request, intake = head.request, self.port.intake
+        request, routes = head.request, self.port.routes
         self.quiet_for, self.head_pending_for, self._used = 0, 0, True
         if self.half_closed and self.upload is not None:
             raise Refused(Fault.BAD_BODY.status, Fault.BAD_BODY.detail)
         request.caller, request.peer, request.scheme = self, self._peer, self._scheme
-        destination = intake.route(request, head.sent)
+        destination = routes.find(request, head.sent)
         head.sent, self.idle = b"", destination.route.policy.timeout.idle
-        self.exchange = exchange = intake.open(request, destination)
+        self.exchange = exchange = routes.open(request, destination)
         if self.upload is not None and head.expects_100:
             self._timer = self.port.loop.call_later(CONTINUE_AFTER, self.send_interim, go_on())
         if self._pipe is not None or not exchange.start(self._on_attempt_end):
             self._task = self.port.loop.create_task(self._serve(exchange, head))
 
     def _on_attempt_end(self) -> None:
-        self.port.outbox.step(self._attempt_ended)
+        self.port.batcher.step(self._attempt_ended)
 
     def _attempt_ended(self) -> None:
         exchange, head = self.exchange, self.head
@@ -202,11 +202,11 @@ class CallerConnection(Inbound):
             return False, None
         if head.request.method == "HEAD":
             response.body = b""
-        rest = begin(self, response, keep_alive, head.modern)
+        rest = begin(self, response, keep_alive, head.is_1_1)
         if gave_up := self.half_closed and (exchange.given_up or self._is_gone()):
             exchange.forget_answer()
         if rest is not None and (response.upload is not None or not self._is_gone()):
-            await relay(self, response, rest, head.modern, self.idle)
+            await relay(self, response, rest, head.is_1_1, self.idle)
         gone = self._is_gone()
         self._relaying = False
         if response.upload is not None and not unasked:  # which shows only when the response ends
@@ -214,7 +214,7 @@ class CallerConnection(Inbound):
             await asyncio.wait([response.upload])
             self._answered = False
         stop = Stop.CALLER_LEFT if gave_up or gone else None
-        return keep_alive and self.upload is None and not (self.deaf or gone), stop
+        return keep_alive and self.upload is None and not (self.ignores_input or gone), stop
 
     async def _tunnel(self, response: Response, upgraded: Upgraded) -> None:
         self.write(interim(response))
@@ -234,26 +234,26 @@ class CallerConnection(Inbound):
     def _may_keep_alive(self, response: Response, despite_upload: bool = False) -> bool:
         """A login needs its connection, so there the rest of an upload is waited for."""
         head = self.head
-        if head is None or not head.keep_alive or self.port.draining or self.deaf:
+        if head is None or not head.keep_alive or self.port.draining or self.ignores_input:
             return False
-        ends_by_closing = response.length is None and not head.modern
+        ends_by_closing = response.length is None and not head.is_1_1
         return (self.upload is None or despite_upload) and not ends_by_closing
 
     def _refusal(self, refusal: Refused) -> Response:
-        request = self.head.request if self.head else glimpse.of_http1(self.unread)
+        request = self.head.request if self.head else unread_heads.of_http1(self.unread)
         return self.port.refusal(refusal, self._peer, request)
 
     def _write_whole(self, response: Response) -> None:
         head, keep_alive = self.head, self._may_keep_alive(response)
         if head is not None and head.request.method == "HEAD":
             response.body = b""
-        data = whole(response, keep_alive, head is None or head.modern)
+        data = whole(response, keep_alive, head is None or head.is_1_1)
         self._end_request(None)
         write = self.write if keep_alive else self._write_last
         if len(data) < LEAST_READ:
-            self.port.outbox.post(write, data)
+            self.port.batcher.post(write, data)
         else:
-            write(data)  # at once, since the outbox's memory is not counted
+            write(data)  # at once, since the batcher's memory is not counted
         if keep_alive:
             self._go_on()
         else:
@@ -265,7 +265,7 @@ class CallerConnection(Inbound):
 
     def _go_on(self) -> None:
         if self.unread or self.half_closed:
-            self.port.outbox.step(self.next_step)
+            self.port.batcher.step(self.next_step)
         else:
             self.wants_input = True
 
@@ -280,7 +280,7 @@ class CallerConnection(Inbound):
 
     def _close(self) -> None:
         """Closing with input unread sends a reset, which can destroy the response on its way."""
-        unread = (self.deaf or self.unread) and not self.half_closed
+        unread = (self.ignores_input or self.unread) and not self.half_closed
         self.ending, self.wants_input = True, False
         if not unread or self.transport.is_closing():
             close_when_flushed(self.transport, self.idle)

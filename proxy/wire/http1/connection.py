@@ -18,18 +18,18 @@ from proxy.message.quota import LEAST_READ, Charge, Quotas
 from proxy.message.stream import Broken
 from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
+from proxy.wire.batching import Batcher
 from proxy.wire.http1.bodies import announcing_chunks, chunk, last_chunk
 from proxy.wire.http1.heads import HeadReader, Malformed, TooLarge
 from proxy.wire.http1.responses import ResponseReader
-from proxy.wire.links import LinkRewriter
 from proxy.wire.net.channel import Channel
 from proxy.wire.net.tls import is_certificate_error
 from proxy.wire.net.unread import SURELY_OPEN, has_news, last_words
 from proxy.wire.outbound import Outbound
-from proxy.wire.outbox import Outbox
 from proxy.wire.shortage import Shortage
 from proxy.wire.silence import Silence
 from proxy.wire.tunnel import Upgraded
+from proxy.wire.url_rewriting import UrlRewriter
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,8 @@ class Shared:
     quotas: Quotas
     heads: HeadReader
     outbound: Outbound
-    links: LinkRewriter | None
-    outbox: Outbox
+    rewriter: UrlRewriter | None
+    batcher: Batcher
     lag: Lag
     shortage: Shortage
 
@@ -65,7 +65,7 @@ class Connection(Link, Channel):
         self.uses += 1
         self._attempt = attempt
         attempt.abort, attempt.link = self.abort, self
-        attempt.mind(shared.lag)
+        attempt.track_lag(shared.lag)
         self._reader.expect(request)
         target, headers, added = shared.outbound.head(attempt)
         body, packed, inline = request.body, headers.packed, b""
@@ -83,7 +83,7 @@ class Connection(Link, Channel):
         # Under lag a turn takes long, in which a quiet connection could reach the upstream's limit.
         is_busy = self.uses > 1 and attempt.started_at - self._sent_at <= SURELY_OPEN
         if is_busy and (body is None or body.inline is not None):
-            shared.outbox.post(self._begin, data)
+            shared.batcher.post(self._begin, data)
         else:
             self._begin(data)
 
@@ -115,8 +115,8 @@ class Connection(Link, Channel):
             self.expected = reader.expected
         else:
             response.body = body
-            if self._shared.links is not None:
-                self._shared.links.rewrite(attempt.request, response)
+            if self._shared.rewriter is not None:
+                self._shared.rewriter.rewrite(attempt.request, response)
             if reader.upgrade_tail is not None:
                 self.pause_reading()
                 response.stream = upgraded = Upgraded(self, reader.upgrade_tail, self._hand_over)

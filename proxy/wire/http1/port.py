@@ -6,8 +6,8 @@ from collections.abc import Callable
 from proxy.message.quota import Quotas
 from proxy.wire import port
 from proxy.wire.http1.heads import HeadReader
-from proxy.wire.intake import Intake
 from proxy.wire.net.channel import Channel
+from proxy.wire.routing import RouteTable
 
 # A head cannot be passed on in parts. A small one is always read, and a larger one only once there
 # is room for all of it, or heads that are half read could fill the memory for good.
@@ -16,8 +16,8 @@ MOST_IN_LINE = 4096
 
 
 class Port(port.Port):
-    def __init__(self, intake: Intake, quotas: Quotas, on_refusal: port.OnRefusal) -> None:
-        super().__init__(intake, quotas, on_refusal)
+    def __init__(self, routes: RouteTable, quotas: Quotas, on_refusal: port.OnRefusal) -> None:
+        super().__init__(routes, quotas, on_refusal)
         self.turned_away: set[Channel] = set()  # the connections that are past the limit
         self.large_heads = LargeHeads(quotas)
         self.heads = HeadReader(quotas)

@@ -29,9 +29,9 @@ class RequestHead:
 
     __slots__ = (
         "expects_100",
+        "is_1_1",
         "keep_alive",
         "length",
-        "modern",
         "options",
         "request",
         "sent",
@@ -43,7 +43,7 @@ class RequestHead:
         self.size = size
         self.sent = sent  # all its packed fields, for routes to match
         self.length = length  # of its body, or `CHUNKS`
-        self.modern = self.keep_alive = True  # `modern` is HTTP/1.1
+        self.is_1_1 = self.keep_alive = True
         self.expects_100 = False
         self.options = NONE  # of `Connection`
 
@@ -76,8 +76,8 @@ def _read_any(reader: HeadReader, data: bytes, searched: int) -> RequestHead | N
         raise Refused(400, _fault_in_first_line(data))
     sent, packed, notable = reader.read_fields(data[first.end() : end], is_request=True)
     method, target, minor = first.groups()
-    host, modern, options = notable.get(b"host"), minor != b"0", heads.connection_options(notable)
-    if (host is None and modern) or REPEAT in (host or b""):
+    host, is_1_1, options = notable.get(b"host"), minor != b"0", heads.connection_options(notable)
+    if (host is None and is_1_1) or REPEAT in (host or b""):
         raise Malformed("it must have one Host header")
     headers, length = Headers(packed), heads.length_of(notable.get(b"content-length", b"0"))
     request = Request(
@@ -85,10 +85,10 @@ def _read_any(reader: HeadReader, data: bytes, searched: int) -> RequestHead | N
     )
     # A key that is not passed on protects nothing, so no route may count on it.
     head = RequestHead(request, end, heads.without_named(Headers(sent), options).packed, length)
-    head.modern, head.options = modern, options
-    head.keep_alive = b"close" not in options and (modern or b"keep-alive" in options)
-    head.expects_100 = modern and notable.get(b"expect", b"").lower() == b"100-continue"
-    if modern and b"upgrade" in options:
+    head.is_1_1, head.options = is_1_1, options
+    head.keep_alive = b"close" not in options and (is_1_1 or b"keep-alive" in options)
+    head.expects_100 = is_1_1 and notable.get(b"expect", b"").lower() == b"100-continue"
+    if is_1_1 and b"upgrade" in options:
         _keep_offer(head, notable.get(b"upgrade", b""))
     request.headers = heads.without_named(request.headers, options)
     if b"transfer-encoding" in notable:
@@ -112,7 +112,7 @@ def _keep_offer(head: RequestHead, value: bytes) -> None:
 def _inner_codings(head: RequestHead, notable: Notable) -> list[bytes]:
     value = notable[b"transfer-encoding"]
     codings = codings_within_chunks(value)
-    if not head.modern:
+    if not head.is_1_1:
         raise Malformed("HTTP/1.0 has no chunks")
     if b"content-length" in notable:
         raise Malformed("it has both Content-Length and Transfer-Encoding")

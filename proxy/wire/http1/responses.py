@@ -127,11 +127,11 @@ class ResponseReader:
                 self._request.caller.send_interim(response)
         return data[end:]
 
-    def _frame(self, response: Response, modern: bool, sent: Headers, notable: Notable) -> None:
+    def _frame(self, response: Response, is_1_1: bool, sent: Headers, notable: Notable) -> None:
         """Makes it the response, unless it is an interim one."""
         request, status, options = self._request, response.status, heads.connection_options(notable)
         assert request is not None
-        self.reusable = b"close" not in options and (modern or b"keep-alive" in options)
+        self.reusable = b"close" not in options and (is_1_1 or b"keep-alive" in options)
         if status == 101:
             if not (request.upgrade and b"upgrade" in options and notable.get(b"upgrade")):
                 raise Malformed("it switches to no protocol that was offered")
@@ -152,7 +152,7 @@ class ResponseReader:
             codings += [b"chunked"] * (chunked and status != 204)  # it tells what a GET would get
         elif chunked:
             self._framer = Chunked(self._heads, False, options)
-            self.reusable &= modern
+            self.reusable &= is_1_1
         elif status != 101:
             response.length = length
             self._framer = Framer() if length is None else None

@@ -35,7 +35,7 @@ class CallerConnection(ServingConnection):
         self._abandon()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.deaf = True
+        self.ignores_input = True
         super().connection_lost(exc)
         self._abandon()
         self._leave_port()
@@ -59,10 +59,10 @@ class CallerConnection(ServingConnection):
         unsent = 0 if self.transport.is_closing() else self.transport.get_write_buffer_size()
         if now - self._unblocked_at > FLUSH_LIMIT or unsent > MOST_UNSENT:
             reset(self.transport)
-        elif self.deaf:
+        elif self.ignores_input:
             if now >= self._closes_at:
                 close_when_flushed(self.transport, LINGER)
-        elif now - self._whole_at > self.port.intake.head_timeout:
+        elif now - self._whole_at > self.port.routes.head_timeout:
             self.violated(Violation("a head did not arrive in time", Code.ENHANCE_YOUR_CALM))
         elif self.port.draining or now - self._busy_at > KEEP_ALIVE or self._warned_at < FOREVER:
             self._drain(now)
@@ -87,13 +87,13 @@ class CallerConnection(ServingConnection):
     def _close(self, linger: float = LINGER) -> None:
         """Closing with input unread sends a reset, which can destroy the frames on their way."""
         self.flush()
-        self._closes_at, self.mute = self.loop.time() + linger, True
+        self._closes_at, self.sending_shut = self.loop.time() + linger, True
         if not self.transport.is_closing():
             shut_sending(self.transport)
         self._abandon()
 
     def _abandon(self) -> None:
-        self.deaf = True
+        self.ignores_input = True
         for served in list(self.serving):
             served.abandon()
         self.session.pending.clear()  # the end of the connection says it all

@@ -9,12 +9,12 @@ from typing import Protocol
 from proxy.message.body import PIECE_OVERHEAD
 from proxy.message.pipe import Pipe
 from proxy.message.quota import LEAST_READ, Charge, Quotas
+from proxy.wire.batching import batcher_of
 from proxy.wire.http2.frames import FRAME_SIZE, Code, Violation
 from proxy.wire.http2.session import Session
 from proxy.wire.http2.streams import Stream
 from proxy.wire.http2.turns import turn_of
 from proxy.wire.net.channel import Channel
-from proxy.wire.outbox import outbox_of
 
 
 class Connection(Channel):
@@ -23,11 +23,13 @@ class Connection(Channel):
     def __init__(self, quotas: Quotas, accept: Callable[[int], Stream] | None) -> None:
         super().__init__(quotas.memory)
         self.loop = asyncio.get_running_loop()
-        self.outbox = outbox_of(self.loop)
+        self.batcher = batcher_of(self.loop)
         self.heard_at = self.loop.time()
         self.session = Session(quotas, accept, self.heard_at)
-        self.deaf = False  # what comes from now on is ignored
-        self.mute = False  # its sending side is shut, so the transport would raise on a write
+        self.ignores_input = False
+        self.sending_shut = (
+            False  # the transport would then raise on a write
+        )
         self.waiting: OrderedDict[Stream, None] = OrderedDict()  # for its window or its socket
         self._flush_due = self._behind = False
         self._gathered = 0  # bytes that have been read since the streams were last advanced
@@ -41,7 +43,7 @@ class Connection(Channel):
         self.data_received(self.memory.scratch[:nbytes])  # the session copies it
 
     def data_received(self, data: bytes | memoryview) -> None:
-        if self.deaf:
+        if self.ignores_input:
             return
         session, self.heard_at = self.session, self.loop.time()
         before = len(session.streams)
@@ -55,15 +57,15 @@ class Connection(Channel):
                 # After a full read more will follow. A stream that gets all of it in one piece
                 # need not copy it a second time.
                 self._gathered += len(data)
-                self.outbox.step(self._advance_gathered)
+                self.batcher.step(self._advance_gathered)
         except Violation as violation:
-            self.deaf, behind, session.unread = True, False, b""
+            self.ignores_input, behind, session.unread = True, False, b""
             self.violated(violation)
         self._charge.resize(len(session.unread) + session.unfinished_head + self._gathered)
         if behind:
             self._turn.behind += 1
             self.pause_reading()
-            self.outbox.step(self._catch_up)
+            self.batcher.step(self._catch_up)
         elif self._behind:
             self.resume_reading()
         self._behind = behind
@@ -78,29 +80,29 @@ class Connection(Channel):
 
     def connection_lost(self, exc: Exception | None) -> None:
         """What was left for a later turn is read first: it may be answers, or a GOAWAY."""
-        while (self._behind or self._gathered) and not self.deaf:
+        while (self._behind or self._gathered) and not self.ignores_input:
             self.data_received(b"")
-        self.deaf = True
+        self.ignores_input = True
         self._charge.free()
         super().connection_lost(exc)
 
     def flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            self.outbox.post(self.flush, b"")
+            self.batcher.post(self.flush, b"")
 
     def flush(self, _: bytes = b"") -> None:
         self._flush_due, pending = False, self.session.pending
         if pending:
             data = b"".join(pending)
             pending.clear()
-            if not self.mute:
+            if not self.sending_shut:
                 self.write(data)
 
     def flush_large(self) -> None:
         pieces = self.session.pending.copy()
         self.session.pending.clear()
-        if not self.mute:
+        if not self.sending_shut:
             self.write_pieces(pieces)
 
     def _catch_up(self) -> None:
@@ -119,7 +121,7 @@ class Connection(Channel):
 
     def _wake_waiting(self) -> None:
         """The first may take all the room, so next time another is first."""
-        if self.waiting and not (self.blocked or self.deaf) and self.session.window > 0:
+        if self.waiting and not (self.blocked or self.ignores_input) and self.session.window > 0:
             waiting, self.waiting = self.waiting, OrderedDict()
             waiting.move_to_end(next(iter(waiting)))
             for stream in waiting:

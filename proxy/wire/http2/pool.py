@@ -12,10 +12,10 @@ from proxy.message.quota import Quotas
 from proxy.policy.outcome import Fault
 from proxy.wire.http2.frames import MOST
 from proxy.wire.http2.upstream import UpstreamConnection
-from proxy.wire.links import LinkRewriter
 from proxy.wire.net.dialling import Dialer, DialError
 from proxy.wire.net.tls import EITHER_VERSION
 from proxy.wire.outbound import Outbound
+from proxy.wire.url_rewriting import UrlRewriter
 
 # Behind a TCP balancer another connection may lead to another replica, so a retry shuns those on
 # which its request has failed. It opens a new one for that only while there are fewer than this.
@@ -29,10 +29,10 @@ class Pool:
         dialer: Dialer,
         quotas: Quotas,
         outbound: Outbound,
-        links: LinkRewriter | None,
+        rewriter: UrlRewriter | None,
     ) -> None:
         self._owner, self._loop, self._dialer = owner, owner.loop, dialer
-        self._new_connection = partial(UpstreamConnection, owner, quotas, outbound, links)
+        self._new_connection = partial(UpstreamConnection, owner, quotas, outbound, rewriter)
         self._connections: list[UpstreamConnection] = []
         self._waiting: OrderedDict[Attempt, Timer | None] = OrderedDict()
         self._dialling: set[asyncio.Task[None]] = set()
@@ -43,7 +43,7 @@ class Pool:
         if (connection := self._best(attempt)) is not None:
             connection.send(attempt)
             return
-        attempt.mind(lag_of(self._loop))
+        attempt.track_lag(lag_of(self._loop))
         limit = attempt.timeout.connect or attempt.timeout.idle
         too_slow = partial(attempt.fail, Fault.CONNECT_TIMEOUT)
         self._waiting[attempt] = Timer(self._loop, limit, too_slow) if limit else None

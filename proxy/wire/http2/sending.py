@@ -13,8 +13,8 @@ from proxy.policy.outcome import Fault, blames_replica
 from proxy.wire.http2.connection import Connection, Inflow, Transfer
 from proxy.wire.http2.frames import Code, Malformed, TooLarge
 from proxy.wire.http2.heads import read_response, request_lines
-from proxy.wire.links import LinkRewriter
 from proxy.wire.outbound import Outbound
+from proxy.wire.url_rewriting import UrlRewriter
 
 MOST_INTERIM = 16
 UNHEARD_FOR = 1.0  # seconds. After so long a wait, a new handshake adds little.
@@ -24,7 +24,7 @@ class SendingConnection(Connection):
     """What a stream needs of its `UpstreamConnection`."""
 
     outbound: Outbound
-    links: LinkRewriter | None
+    rewriter: UrlRewriter | None
     sending: set["Sending"]
 
     def retire(self) -> None:
@@ -144,9 +144,9 @@ class Sending:
             self._finish(False)
 
     def _answer(self, response: Response) -> None:
-        attempt, links, self._answered = self.attempt, self._upstream.links, True
-        if links is not None:
-            links.rewrite(attempt.request, response)
+        attempt, rewriter, self._answered = self.attempt, self._upstream.rewriter, True
+        if rewriter is not None:
+            rewriter.rewrite(attempt.request, response)
         if not self.stream.ended:
             response.stream = self.stream.inflow = Inflow(self.stream)
             attempt.hold(self.stream.inflow)

@@ -19,7 +19,7 @@ from proxy.message.quota import LEAST_READ, Charge
 from proxy.message.stream import Broken
 from proxy.policy.admission import Refused
 from proxy.policy.outcome import Stop
-from proxy.wire import glimpse
+from proxy.wire import unread_heads
 from proxy.wire.http2.connection import Connection, Inflow, Transfer
 from proxy.wire.http2.floods import RAPID
 from proxy.wire.http2.frames import Code, Malformed, TooLarge
@@ -59,7 +59,7 @@ class Served:
         self._request: Request | None = None
         self.exchange: Exchange | LocalAnswer | None = None
         self._task: asyncio.Task[None] | None = None
-        self._idle: float | None = caller.port.intake.head_timeout
+        self._idle: float | None = caller.port.routes.head_timeout
         self._answering = self._expects_100 = False
         self._timer: asyncio.TimerHandle | None = None
         self._charge: Charge | None = None  # only for a large head
@@ -120,7 +120,7 @@ class Served:
     def _begin(self, request: Request) -> None:
         caller, port, packed = self._caller, self._caller.port, request.headers.packed
         request.caller, request.peer, request.scheme = self, caller.peer, caller.scheme
-        destination = port.intake.route(request, packed)
+        destination = port.routes.find(request, packed)
         if port.streams > port.quotas.limits.connections:
             raise Refused(*TOO_MANY, "connection_limit_reached")
         if caller.memory.used > OVERDRAWN * caller.memory.limit and not self.stream.ended:
@@ -134,7 +134,7 @@ class Served:
             return
         self._attach_body(request)
         self._idle = destination.route.policy.timeout.idle
-        self.exchange = exchange = port.intake.open(request, destination)
+        self.exchange = exchange = port.routes.open(request, destination)
         if self._expects_100 and not self.stream.ended:
             self._timer = port.loop.call_later(CONTINUE_AFTER, self.send_interim, go_on())
         if self.stream.inflow is not None or not exchange.start(self._on_attempt_end):
@@ -154,7 +154,7 @@ class Served:
             request.headers = request.headers.plus([(b"content-length", b"0")])  # or it may get 411
 
     def _on_attempt_end(self) -> None:
-        self._caller.outbox.step(self._attempt_ended)
+        self._caller.batcher.step(self._attempt_ended)
 
     def _attempt_ended(self) -> None:
         if not isinstance(exchange := self.exchange, Exchange):
@@ -255,7 +255,7 @@ class Served:
             status, detail = 431, f"The request's head is larger than {error}."
         if (request := self._request) is not None and request.method == "POST":
             request.call = call_in(request.headers.packed.lower(), request.headers, 0)
-        request = request or glimpse.of_http2(error.head)
+        request = request or unread_heads.of_http2(error.head)
         response = self._caller.port.refusal(Refused(status, detail), self._caller.peer, request)
         if self.exchange is None and self._task is None and self.stream.fits(response.body):
             self.stream.send_fields(response_lines(response), False)

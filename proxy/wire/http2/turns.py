@@ -7,7 +7,7 @@ answered at once, and everyone else would wait for each of those long turns.
 import asyncio
 from functools import lru_cache
 
-from proxy.wire.outbox import outbox_of
+from proxy.wire.batching import batcher_of
 
 NEW_STREAMS = 128
 AT_LEAST = 2  # for each connection, so that a quiet one never waits behind the busy ones
@@ -17,7 +17,7 @@ class Turn:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.behind = 0  # connections that have left frames for a later turn
         self._opened = 0
-        self._outbox = outbox_of(loop)
+        self._batcher = batcher_of(loop)
 
     def share(self) -> int:
         """How many streams one connection may open now."""
@@ -26,7 +26,7 @@ class Turn:
 
     def count(self, opened: int) -> None:
         if not self._opened:
-            self._outbox.step(self._begin_next)
+            self._batcher.step(self._begin_next)
         self._opened += opened
 
     def _begin_next(self) -> None:

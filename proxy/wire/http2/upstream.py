@@ -10,11 +10,11 @@ from proxy.policy.durations import FOREVER
 from proxy.policy.outcome import Fault
 from proxy.wire.http2.frames import MOST, Violation, settings_frame
 from proxy.wire.http2.sending import Sending, SendingConnection
-from proxy.wire.links import LinkRewriter
 from proxy.wire.net.channel import close_when_flushed
 from proxy.wire.net.tls import is_certificate_error
 from proxy.wire.net.unread import SURELY_OPEN, has_news, last_words
 from proxy.wire.outbound import Outbound
+from proxy.wire.url_rewriting import UrlRewriter
 
 # It is closed after so many failures in a row. Fewer come by chance all the time on a busy one.
 MOST_FAILURES = 3
@@ -23,11 +23,11 @@ SILENCE_CHECKS = 4  # within a limit on silence, so that there is time to ask an
 
 class UpstreamConnection(Link, SendingConnection):
     def __init__(
-        self, pool: Connections, quotas: Quotas, outbound: Outbound, links: LinkRewriter | None
+        self, pool: Connections, quotas: Quotas, outbound: Outbound, rewriter: UrlRewriter | None
     ) -> None:
         Link.__init__(self, pool)
         SendingConnection.__init__(self, quotas, None)
-        self.outbound, self.links, self.sending = outbound, links, set()
+        self.outbound, self.rewriter, self.sending = outbound, rewriter, set()
         self.failures = 0  # in a row
         # It has no stream until the upstream has spoken, so a close before that harms no request.
         self.ready: asyncio.Future[Fault | None] = self.loop.create_future()
@@ -62,7 +62,7 @@ class UpstreamConnection(Link, SendingConnection):
     def send(self, attempt: Attempt) -> None:
         self.uses += 1
         attempt.link = self
-        attempt.mind(self._lag)
+        attempt.track_lag(self._lag)
         if (attempt.timeout.idle or FOREVER) < SILENCE_CHECKS * self._check_every:
             self._schedule_check(attempt.timeout.idle or FOREVER)
         Sending(self, attempt, self.loop.time()).send()
@@ -131,7 +131,7 @@ class UpstreamConnection(Link, SendingConnection):
         return not self.sending and now - self.idle_since > self.pool.idle_limit
 
     def _close_if_done(self) -> None:
-        if self.sending or self.is_closing() or self.deaf:
+        if self.sending or self.is_closing() or self.ignores_input:
             return
         if self.pool.retired or self._is_spent(self.loop.time()):
             self.session.go_away(0)

@@ -14,7 +14,7 @@ _ORIGIN = re.compile(r"(?:https?:)?//([^/?#]*)", re.IGNORECASE)
 _ABSOLUTE = re.compile(r"//|[a-z][a-z0-9+.-]*:", re.IGNORECASE)
 
 
-class LinkRewriter:
+class UrlRewriter:
     def __init__(self, upstream: Upstream, preserves_host: bool) -> None:
         self._preserves_host = preserves_host
         origins, roots = [], []

@@ -49,7 +49,7 @@ class Destination:
         self.screen: Screen | None = None
 
 
-class Intake:
+class RouteTable:
     def __init__(self, settings: Settings, destinations: Sequence[Destination]) -> None:
         self.settings = settings
         self._clock = asyncio.get_running_loop().time
@@ -65,7 +65,7 @@ class Intake:
             screen = Screen(each.route.settings, upstreams)
             each.screen = screen if screen.needed else None
 
-    def route(self, request: Request, sent: bytes) -> Destination:
+    def find(self, request: Request, sent: bytes) -> Destination:
         """`sent` holds the fields as they came, since a route may match any. Raises `Refused`."""
         target, headers = request.target, request.headers
         if request.method not in STANDARD_METHODS:

@@ -26,9 +26,9 @@ class Upload:
         self.request, self.framer, self.pipe, self.started = request, framer, pipe, started
 
 
-class Inbound(Channel):
+class CallerReader(Channel):
     __slots__ = (
-        *("port", "half_closed", "unread", "wants_input", "deaf", "upload", "in_line"),
+        *("port", "half_closed", "unread", "wants_input", "ignores_input", "upload", "in_line"),
         *("_large", "_searched", "_reserved", "_head_size", "_charge", "_pipe"),
     )
 
@@ -38,7 +38,7 @@ class Inbound(Channel):
         self.half_closed = False
         self.unread = b""
         self.wants_input = True  # it is between requests, and has no step pending
-        self.deaf = False  # nothing more that the caller sends is wanted
+        self.ignores_input = False  # nothing more that the caller sends is wanted
         self.upload: Upload | None = None
         self.in_line = False  # for room for a large head
         self._large = False  # the present head has joined that line
@@ -54,7 +54,7 @@ class Inbound(Channel):
     def data_received(self, data: bytes) -> None:
         if self.upload is not None:
             data = self._read_body(self.upload, data)
-        if self.deaf or not data:
+        if self.ignores_input or not data:
             return
         self.unread = unread = self.unread + data
         if len(unread) >= LEAST_READ:
@@ -64,7 +64,7 @@ class Inbound(Channel):
                 self.pause_reading()
         if self.wants_input:
             self.wants_input = False
-            self.port.outbox.step(self.next_step)
+            self.port.batcher.step(self.next_step)
 
     def resume_reading(self) -> None:
         has_next = self._head_size and len(self.unread) >= LEAST_READ
@@ -92,7 +92,7 @@ class Inbound(Channel):
         self._head_size = 0
         if self._pipe is not None:
             self.expected = 0
-            self.deaf |= self.upload is not None
+            self.ignores_input |= self.upload is not None
             self._pipe.free()
             self.upload = self._pipe = None
         if self._charge is not None:
@@ -103,7 +103,7 @@ class Inbound(Channel):
 
     def stop_reading(self) -> None:
         """Nothing after a fault can be trusted."""
-        self.deaf, self.unread, self._reserved = True, b"", 0
+        self.ignores_input, self.unread, self._reserved = True, b"", 0
         self.break_body()
         if self._charge is not None:
             self._weigh()
@@ -111,7 +111,7 @@ class Inbound(Channel):
     def break_body(self) -> None:
         upload, self.upload = self.upload, None
         if upload is not None:
-            self.deaf = True
+            self.ignores_input = True
             upload.pipe.end(Fault.BAD_BODY)
 
     def take_unread(self) -> bytes:

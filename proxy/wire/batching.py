@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 
-class Outbox:
+class Batcher:
     """A step that is added during the steps waits for the next turn, so nobody can hog one."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -53,5 +53,5 @@ class Outbox:
 
 
 @lru_cache(1)
-def outbox_of(loop: asyncio.AbstractEventLoop) -> Outbox:
-    return Outbox(loop)
+def batcher_of(loop: asyncio.AbstractEventLoop) -> Batcher:
+    return Batcher(loop)
