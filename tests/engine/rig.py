@@ -111,7 +111,8 @@ class Rig:
 
     async def call(self, method="GET", path="/items", headers=None, patience=None, **attributes):
         request = make_request(method, path, headers)
-        vars(request).update(attributes)
+        for name, value in attributes.items():
+            setattr(request, name, value)
         call = Call(Exchange(self.route, request), now())
         try:
             async with asyncio.timeout(patience):
