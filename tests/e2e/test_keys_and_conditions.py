@@ -1,12 +1,17 @@
 import gzip
+import sys
 import time
 import zlib
 
 import brotli
 import pytest
 
-from proxy.message.text import zstd
 from tests.support.sockets import ask, chunked_head, chunks, noise, reply
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 KEY = {"Idempotency-Key": "k1"}
 

@@ -69,7 +69,9 @@ class Recorded(Stream):
             assert self.ended or not self.length or len(self.body) < self.length
 
     def summary(self):
-        message = self.message and {**vars(self.message), "headers": self.message.headers.packed}
+        message = self.message and {x: getattr(self.message, x) for x in self.message.__slots__}
+        if message:
+            message["headers"] = self.message.headers.packed
         body = self.body + b"".join(self.arrived)
         state = self.ended, self.window, self.send_window, repr(self.error)
         return self.number, message, body, self.trailers.packed, state

@@ -27,9 +27,7 @@ class Connection(Channel):
         self.heard_at = self.loop.time()
         self.session = Session(quotas, accept, self.heard_at)
         self.ignores_input = False
-        self.sending_shut = (
-            False  # the transport would then raise on a write
-        )
+        self.sending_shut = False  # the transport would then raise on a write
         self.waiting: OrderedDict[Stream, None] = OrderedDict()  # for its window or its socket
         self._flush_due = self._behind = False
         self._gathered = 0  # bytes that have been read since the streams were last advanced
