@@ -10,6 +10,7 @@ from bench.origins import KIB, MIB, REPLICAS
 from bench.streamer import BURST, chunk
 
 ROUTES, SERVICES, KEYS = 1000, 10, 1000
+FORWARDED = "X-Forwarded-For: 192.0.2.7", "X-Forwarded-Proto: https"
 MANY_HEADERS = [f"X-Field-{number}: value-of-field-{number}" for number in range(44)]
 
 
@@ -76,12 +77,25 @@ CASES = {
     ),
     "upload-1k": Case("1 KiB POSTs", Wrk(partial(upload, "POST", KIB)), origin="streamer"),
     "upload-64k": Case("64 KiB POSTs", Wrk(partial(upload, "POST", 64 * KIB)), origin="streamer"),
+    "upload-10m": Case(
+        "10 MiB PUTs, which only we keep for a retry",
+        Wrk(partial(upload, "PUT", 10 * MIB), 2, 10),
+        "MiB",
+        "streamer",
+    ),
     "upload-100m": Case(
         "100 MiB PUTs", Wrk(partial(upload, "PUT", 100 * MIB), 1, 100), "MiB", "streamer"
     ),
     "upload-chunked": Case("64 KiB POSTs in 16 chunks", Wrk(chunked_upload), origin="streamer"),
     "headers": Case("50 headers each way", Wrk(partial(get, "/headers", *MANY_HEADERS))),
+    "forwarded": Case("Behind another proxy", Wrk(partial(gets, *FORWARDED))),
     "tls": Case("A TLS upstream", Wrk(gets), origin="tls"),
+    "tls-100m": Case(
+        "The same, 100 MiB answers",
+        Wrk(partial(get, "/files/100m"), 2, bytes_per_unit=MIB),
+        "MiB",
+        "tls",
+    ),
     # Few connections, so that the first handshakes take little of the time.
     "tls-callers": Case("TLS towards 16 callers", Wrk(gets, 16, scheme="https"), callers_tls=True),
     "tls-handshakes": Case(
@@ -103,6 +117,9 @@ CASES = {
     "tcp": over_tcp("A TCP service, 1 KiB answers", Wrk(gets)),
     "tcp-100m": over_tcp(
         "The same, 100 MiB answers", Wrk(partial(get, "/files/100m"), 2, bytes_per_unit=MIB), "MiB"
+    ),
+    "tcp-connections": over_tcp(
+        "The same, a connection per request", Wrk(partial(gets, "Connection: close"))
     ),
     "replicas": Case("3 replicas", Wrk(gets), options=Options(hosts=REPLICAS), feature=True),
     "services": Case(
